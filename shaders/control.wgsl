@@ -1,0 +1,49 @@
+// What the device remembers and decides. Twin: src/control.rs.
+
+struct Status {
+    // First, so that a backward pass can bind the buffer as one f32.
+    loss_scale: f32,
+    good_steps: u32,
+    applied_steps: u32,
+    skipped_steps: u32,
+    non_finite: atomic<u32>,
+    earlier_non_finite: u32,
+    invalid_rows: atomic<u32>,
+    outcome: u32,
+    // The gradient norm is norm_root * norm_unit * unscale, which may not fit one f32.
+    norm_root: f32,
+    norm_unit: f32,
+    unscale: f32,
+    lr_factor: f32,
+    lr: f32,
+    // Gradients are multiplied by both: the factor that clips a huge norm would underflow.
+    grad_prescale: f32,
+    grad_scale: f32,
+    grad_limit: f32,
+    average_share: f32,
+}
+
+const UNCHECKED = 0u;
+const CHECKED = 1u;
+const SKIPPED = 2u;
+
+// One tensor's part in the current step.
+struct Step {
+    count: u32,
+    // Applied steps since the tensor got elements without an average, up to 2.
+    average_age: u32,
+    applies: u32,
+    noise_key: u32,
+    lr: f32,
+    grad_scale: f32,
+    // 1 - beta^count for the rule's two betas.
+    correction: vec2f,
+    @size(32) options: Options,
+}
+
+struct Control {
+    @size(80) status: Status,
+    steps: array<Step>,
+}
+
+@group(0) @binding(0) var<storage, read_write> control: Control;

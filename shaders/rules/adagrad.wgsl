@@ -1,0 +1,15 @@
+struct Options {
+    lr_decay: f32,
+    weight_decay: f32,
+    eps: f32,
+}
+
+fn apply_rule(step: Step, lr: vec4f, raw_grad: vec4f, old: Values) -> Values {
+    let options = step.options;
+    var x = old;
+    let grad = within(raw_grad + options.weight_decay * x.weight, SQUARABLE);
+    x.second = within(x.second + grad * grad, HUGE);
+    let decay = 1.0 / (1.0 + (f32(step.count) - 1.0) * options.lr_decay);
+    x.weight -= ratio(lr * decay * grad, sqrt(x.second) + options.eps);
+    return x;
+}

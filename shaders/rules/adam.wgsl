@@ -1,0 +1,24 @@
+struct Options {
+    share1: f32,
+    share2: f32,
+    eps: f32,
+    coupled_decay: f32,
+    decoupled_decay: f32,
+}
+
+fn apply_rule(step: Step, lr: vec4f, raw_grad: vec4f, old: Values) -> Values {
+    let options = step.options;
+    var x = old;
+    let grad = within(raw_grad + options.coupled_decay * x.weight, SQUARABLE);
+    x.first = blend(x.first, grad, options.share1);
+    x.second = blend(x.second, grad * grad, options.share2);
+    var square = x.second;
+    if HAS_THIRD {
+        x.third = max(x.third, x.second);
+        square = x.third;
+    }
+    let divisor = sqrt(square) * (1.0 / sqrt(step.correction.y)) + options.eps;
+    let change = ratio(lr * (1.0 / step.correction.x) * x.first, divisor);
+    x.weight -= lr * options.decoupled_decay * x.weight + change;
+    return x;
+}

@@ -1,0 +1,14 @@
+struct Options {
+    share1: f32,
+    share2: f32,
+    weight_decay: f32,
+}
+
+fn apply_rule(step: Step, lr: vec4f, grad: vec4f, old: Values) -> Values {
+    let options = step.options;
+    var x = old;
+    let direction = sign(blend(x.first, grad, options.share1));
+    x.first = blend(x.first, grad, options.share2);
+    x.weight -= lr * (options.weight_decay * x.weight + direction);
+    return x;
+}

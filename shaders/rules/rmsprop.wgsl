@@ -1,0 +1,25 @@
+struct Options {
+    share: f32,
+    eps: f32,
+    weight_decay: f32,
+    momentum: f32,
+}
+
+fn apply_rule(step: Step, lr: vec4f, raw_grad: vec4f, old: Values) -> Values {
+    let options = step.options;
+    var x = old;
+    let grad = within(raw_grad + options.weight_decay * x.weight, SQUARABLE);
+    x.second = blend(x.second, grad * grad, options.share);
+    var variance = x.second;
+    if HAS_THIRD {
+        x.third = blend(x.third, grad, options.share);
+        variance = max(variance - x.third * x.third, vec4(0.0));
+    }
+    var direction = ratio(grad, sqrt(variance) + options.eps);
+    if HAS_FIRST {
+        x.first = within(options.momentum * x.first + direction, HUGE);
+        direction = x.first;
+    }
+    x.weight -= lr * direction;
+    return x;
+}

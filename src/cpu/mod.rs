@@ -1,0 +1,225 @@
+//! The CPU backend: the fast path in f32, and the reference in f64.
+
+mod lent;
+mod measure;
+mod step;
+mod store;
+mod sweep;
+mod tile;
+
+use std::ops::Range;
+
+use crate::control::{Status, saturate};
+use crate::formats::noise::name_hash;
+use crate::layout::{Array, Coding, Span};
+use crate::optimizer::{Change, Engine, Setup};
+use crate::{
+    Backend, Description, FRESH_ROW, Float, Format, Optimizer, Precision, Report, Result, TensorId,
+};
+pub use lent::{Element, Lent};
+use store::Store;
+
+/// An optimizer in host memory, on rayon's threads and the widest SIMD that the CPU has.
+pub type CpuOptimizer = Optimizer<OnCpu<f32>>;
+
+/// The same rules in f64, to [`compare`](crate::compare) other optimizers against.
+pub type Reference = Optimizer<OnCpu<f64>>;
+
+/// The backend of [`CpuOptimizer`] and [`Reference`].
+pub struct OnCpu<T> {
+    store: Store<T>,
+    records: Vec<Record>,
+    masks: Vec<Option<Vec<u32>>>,
+    status: Status,
+}
+
+/// What is remembered of a tensor besides its arrays.
+struct Record {
+    name_hash: u32,
+    count: u32,
+    /// Whether every element has an average.
+    averaged: bool,
+}
+
+impl CpuOptimizer {
+    /// Checks the description and allocates everything.
+    pub fn new(description: Description) -> Result<Self> {
+        Self::allocate(description)
+    }
+
+    /// A step in which borrowed tensors are updated in place. One that is not listed has no
+    /// gradient in this step. An owned tensor may be listed too, for its mask.
+    ///
+    /// ```
+    /// use fusestep::{CpuOptimizer, Description, Lent, Sgd, Storage, Tensor};
+    ///
+    /// let mut description = Description::new(Sgd { lr: 0.5, ..Sgd::default() });
+    /// let id = description.add_tensor(Tensor::new("w", [2]).storage(Storage::Borrowed));
+    /// let mut optimizer = CpuOptimizer::new(description)?;
+    /// let (mut weights, mut grads) = ([1.0_f32, 2.0], [2.0_f32, 2.0]);
+    /// optimizer.step_lent([Lent::new(id).weights(&mut weights).grads(&mut grads)])?;
+    /// assert_eq!(weights, [0.0, 1.0]);
+    /// # Ok::<(), fusestep::Error>(())
+    /// ```
+    pub fn step_lent<'a>(&mut self, lent: impl IntoIterator<Item = Lent<'a>>) -> Result<Report> {
+        self.backend.run(&self.setup, lent)?;
+        Ok(self.backend.status.report())
+    }
+}
+
+impl Reference {
+    /// The reference for `description`. It owns every tensor, and keeps weights and state in
+    /// f64 whatever their formats; gradients are rounded as described.
+    pub fn new(mut description: Description) -> Result<Self> {
+        for group in &mut description.groups {
+            group.precision = Precision { grads: group.precision.grads, ..Precision::default() };
+        }
+        for tensor in &mut description.tensors {
+            tensor.storage = crate::Storage::Owned;
+        }
+        Self::allocate(description)
+    }
+}
+
+impl<T: Float> Optimizer<OnCpu<T>> {
+    fn allocate(description: Description) -> Result<Self> {
+        description.check()?;
+        let record = |tensor: &crate::Tensor| Record {
+            name_hash: name_hash(&tensor.name),
+            count: 0,
+            averaged: false,
+        };
+        let backend = OnCpu {
+            store: Store::new(&description)?,
+            records: description.tensors.iter().map(record).collect(),
+            masks: vec![None; description.tensors.len()],
+            status: Status::new(&description.options),
+        };
+        Self::start(description, backend)
+    }
+
+    /// Grows, prunes or reorders the rows of `ids`, which must have equally many. New row `i`
+    /// continues old row `origins[i]`, or starts with zero weights and new state if that is
+    /// [`FRESH_ROW`]. Any other origin out of range starts fresh too, and is
+    /// [reported](Report::invalid_rows). A mask of the old length must be replaced.
+    pub fn resize_rows(&mut self, ids: &[TensorId], origins: &[u32]) -> Result<()> {
+        let old = &self.setup.description;
+        let resized = old.resized(ids, origins.len() as u64)?;
+        self.backend.store.gather(old, &resized, ids, origins)?;
+        if let Some(first) = ids.first() {
+            let rows = old.tensors[first.0].rows();
+            let invalid =
+                origins.iter().filter(|&&row| row != FRESH_ROW && u64::from(row) >= rows).count();
+            let status = &mut self.backend.status;
+            status.invalid_rows = saturate(u64::from(status.invalid_rows) + invalid as u64);
+        }
+        for id in ids {
+            self.backend.records[id.0].averaged = false;
+        }
+        self.setup.description = resized;
+        Ok(())
+    }
+}
+
+impl<T: Float> OnCpu<T> {
+    /// Whether the array is held as `T` where the description says f32.
+    fn is_widened(description: &Description, span: &Span) -> bool {
+        size_of::<T>() != 4
+            && description.coding(span.tensor, span.array) == Coding::Float(Format::F32)
+    }
+}
+
+impl<T: Float> Backend for OnCpu<T> {}
+
+impl<T: Float> Engine for OnCpu<T> {
+    fn changed(&mut self, _: Change) {}
+
+    fn step(&mut self, setup: &Setup) -> Result<()> {
+        self.run(setup, [])
+    }
+
+    fn wait(&self) -> Result<()> {
+        Ok(())
+    }
+
+    fn held_bytes(&self) -> u64 {
+        self.store.bytes()
+    }
+
+    fn check_access(
+        &self,
+        description: &Description,
+        id: TensorId,
+        array: Array,
+        _: bool,
+    ) -> Result<()> {
+        let tensor = description.tensor(id)?;
+        if tensor.storage.borrows(array) {
+            return Err(tensor
+                .invalid(format!("its {} are borrowed, so only you hold them", array.label())));
+        }
+        Ok(())
+    }
+
+    async fn read(
+        &self,
+        description: &Description,
+        spans: &[Span],
+        mut sink: impl FnMut(&[u8]) -> Result<()>,
+    ) -> Result<()> {
+        for span in spans {
+            let bytes = self.store.span(description, span);
+            if Self::is_widened(description, span) {
+                let values: Vec<f32> =
+                    store::cast::<T>(bytes).iter().map(|value| value.to_f32()).collect();
+                sink(bytemuck::cast_slice(&values))?;
+            } else {
+                sink(bytes)?;
+            }
+        }
+        Ok(())
+    }
+
+    fn write(&mut self, description: &Description, span: &Span, bytes: &[u8]) -> Result<()> {
+        let target = self.store.span_mut(description, span);
+        if Self::is_widened(description, span) {
+            for (value, bytes) in store::cast_mut::<T>(target).iter_mut().zip(bytes.as_chunks().0) {
+                *value = f32::from_le_bytes(*bytes).into();
+            }
+        } else {
+            target.copy_from_slice(bytes);
+        }
+        Ok(())
+    }
+
+    async fn read_status(&self) -> Result<Status> {
+        Ok(self.status)
+    }
+
+    fn write_status(&mut self, status: &Status) -> Result<()> {
+        self.status = *status;
+        Ok(())
+    }
+
+    async fn read_counts(&self, tensors: Range<usize>) -> Result<Vec<u32>> {
+        Ok(self.records[tensors].iter().map(|record| record.count).collect())
+    }
+
+    fn write_counts(&mut self, first_tensor: usize, counts: &[u32]) -> Result<()> {
+        for (record, &count) in self.records[first_tensor..].iter_mut().zip(counts) {
+            (record.count, record.averaged) = (count, false);
+        }
+        Ok(())
+    }
+
+    fn write_mask(&mut self, id: TensorId, visible: Option<&[u32]>) -> Result<()> {
+        self.masks[id.0] = visible.map(<[u32]>::to_vec);
+        Ok(())
+    }
+}
+
+impl<T> std::fmt::Debug for OnCpu<T> {
+    fn fmt(&self, out: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        out.debug_struct("OnCpu").field("status", &self.status).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,93 @@
+//! What can go wrong.
+
+/// A result with this crate's [`Error`].
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// Why a call failed. Unless the device itself failed, the call changed nothing.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// An option is out of range, or cannot be combined with another.
+    #[error("{owner}: `{option}` {problem}")]
+    InvalidOption {
+        /// The group or tensor that has the option.
+        owner: String,
+        /// The option's name.
+        option: &'static str,
+        /// What is wrong with it.
+        problem: String,
+    },
+    /// Two tensors have one name, or one tensor is listed twice.
+    #[error("tensor {tensor:?} is given twice")]
+    DuplicateTensor {
+        /// Its name.
+        tensor: String,
+    },
+    /// A tensor or group id that this optimizer's description did not hand out.
+    #[error("this optimizer has no {kind} number {index}")]
+    UnknownId {
+        /// "tensor" or "group".
+        kind: &'static str,
+        /// The id's index.
+        index: usize,
+    },
+    /// Data of the wrong length.
+    #[error("tensor {tensor:?} needs {expected} {what}, but got {got}")]
+    WrongLength {
+        /// The tensor's name.
+        tensor: String,
+        /// What was counted.
+        what: &'static str,
+        /// The length that fits.
+        expected: u64,
+        /// The length given.
+        got: u64,
+    },
+    /// Data, a buffer range or a request that does not suit the tensor.
+    #[error("tensor {tensor:?}: {problem}")]
+    InvalidTensor {
+        /// The tensor's name.
+        tensor: String,
+        /// What is wrong, and how to mend it.
+        problem: String,
+    },
+    /// Two borrowed ranges share bytes.
+    #[error("the {first} and the {second} overlap in their buffer")]
+    Overlap {
+        /// One range, with its tensor's name.
+        first: String,
+        /// The other.
+        second: String,
+    },
+    /// Input past one of the [`limits`](crate::limits), or one of the device's.
+    #[error("{what} is past the limit of {limit}")]
+    TooLarge {
+        /// What is too large, and its size.
+        what: String,
+        /// The largest size allowed.
+        limit: u64,
+    },
+    /// Memory could not be allocated.
+    #[error("out of memory for {what}")]
+    OutOfMemory {
+        /// What the memory was for.
+        what: String,
+    },
+    /// No adapter matches the request, or it would not open.
+    #[error("no usable device: {0}")]
+    NoDevice(String),
+    /// The device was lost or destroyed. Continue from a checkpoint on a new one.
+    #[error("the device is lost: {0}")]
+    DeviceLost(String),
+    /// The device refused an operation.
+    #[error("the device refused {what}: {cause}")]
+    Device {
+        /// The operation.
+        what: String,
+        /// What wgpu said.
+        cause: String,
+    },
+    /// A replay case that cannot be used.
+    #[error("unusable case: {0}")]
+    InvalidCase(String),
+}

@@ -1,0 +1,20 @@
+//! bfloat16: the upper half of an f32.
+
+use super::Half;
+use crate::rules::math::within;
+
+pub(crate) struct Bf16;
+
+impl Half for Bf16 {
+    #[inline(always)]
+    fn widen(stored: u16) -> f32 {
+        f32::from_bits(u32::from(stored) << 16)
+    }
+
+    #[inline(always)]
+    fn narrow(value: f32, noise: Option<u32>) -> u16 {
+        let limited = within(value, f32::from_bits(0x7f7f_0000).into()).to_bits();
+        let to_even = 0x7fff + ((limited >> 16) & 1);
+        (limited.wrapping_add(noise.unwrap_or(to_even)) >> 16) as u16
+    }
+}

@@ -1,0 +1,178 @@
+//! How values are stored. Each codec has a twin of the same name in `shaders/formats`.
+
+pub(crate) mod bf16;
+pub(crate) mod f16;
+pub(crate) mod int8;
+pub(crate) mod noise;
+pub(crate) mod weights;
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+/// The format of weights or gradients.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[cfg_attr(feature = "cli", derive(clap::ValueEnum))]
+#[serde(rename_all = "lowercase")]
+pub enum Format {
+    /// IEEE single precision.
+    #[default]
+    F32,
+    /// bfloat16: the range of f32, with 8 significant bits.
+    Bf16,
+    /// IEEE half precision: 11 significant bits, up to 65504.
+    F16,
+}
+
+/// The format of optimizer state, ordered from wide to narrow.
+#[derive(
+    Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize,
+)]
+#[cfg_attr(feature = "cli", derive(clap::ValueEnum))]
+#[serde(rename_all = "lowercase")]
+pub enum StateFormat {
+    /// IEEE single precision.
+    #[default]
+    F32,
+    /// bfloat16, rounded stochastically.
+    Bf16,
+    /// One byte a value, in blocks of 32, rounded stochastically.
+    Int8,
+}
+
+/// How an updated weight becomes a 16-bit one.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Rounding {
+    /// Up or down at random, so that the mean is exact and small updates add up.
+    #[default]
+    Stochastic,
+    /// To the nearest value, which loses every update below half a unit in the last place.
+    Nearest,
+}
+
+/// How a group's tensors are stored. The default is f32 throughout; maths is always in f32.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Precision {
+    /// The weights.
+    pub params: Format,
+    /// The gradients.
+    pub grads: Format,
+    /// The moments.
+    pub state: StateFormat,
+    /// Update an f32 copy of 16-bit weights, and round it to nearest for them.
+    pub master_weights: bool,
+    /// For 16-bit weights without a master copy.
+    pub rounding: Rounding,
+}
+
+impl Precision {
+    /// bf16 weights, gradients and state: 8 bytes a parameter for Adam.
+    pub const BF16: Self = Self {
+        params: Format::Bf16,
+        grads: Format::Bf16,
+        state: StateFormat::Bf16,
+        master_weights: false,
+        rounding: Rounding::Stochastic,
+    };
+    /// bf16 weights and gradients with 8-bit state: 6.125 bytes a parameter for Adam.
+    pub const COMPACT: Self = Self { state: StateFormat::Int8, ..Self::BF16 };
+
+    pub(crate) fn has_master(&self) -> bool {
+        self.master_weights && self.params != Format::F32
+    }
+
+    pub(crate) fn rounds_stochastically(&self) -> bool {
+        self.rounding == Rounding::Stochastic && !self.has_master()
+    }
+}
+
+/// A 16-bit float format, by its bits.
+pub(crate) trait Half {
+    fn widen(stored: u16) -> f32;
+    /// Saturates at the largest finite value. `noise` is a uniform 16-bit draw; `None` rounds
+    /// to nearest.
+    fn narrow(value: f32, noise: Option<u32>) -> u16;
+}
+
+/// Runs `$half` with `$codec` naming the format's [`Half`], or `$wide` for f32.
+macro_rules! by_format {
+    ($format:expr, $codec:ident => $half:expr, _ => $wide:expr) => {
+        match $format {
+            $crate::Format::F32 => $wide,
+            $crate::Format::Bf16 => {
+                type $codec = $crate::formats::bf16::Bf16;
+                $half
+            }
+            $crate::Format::F16 => {
+                type $codec = $crate::formats::f16::F16;
+                $half
+            }
+        }
+    };
+}
+pub(crate) use by_format;
+
+impl Format {
+    /// Bytes per element.
+    pub fn size(self) -> usize {
+        if self == Self::F32 { 4 } else { 2 }
+    }
+
+    /// Rounds to nearest. Values out of range become infinite, as in a backward pass.
+    pub(crate) fn encode(self, values: &[f32]) -> std::borrow::Cow<'_, [u8]> {
+        fn narrow(values: &[f32], round: impl Fn(f32) -> [u8; 2]) -> Vec<u8> {
+            values.iter().map(|&value| round(value)).collect::<Vec<_>>().into_flattened()
+        }
+        match self {
+            Self::F32 => bytemuck::cast_slice(values).into(),
+            Self::Bf16 => narrow(values, |value| half::bf16::from_f32(value).to_le_bytes()).into(),
+            Self::F16 => narrow(values, |value| half::f16::from_f32(value).to_le_bytes()).into(),
+        }
+    }
+
+    pub(crate) fn decode(self, bytes: &[u8], values: &mut [f32]) {
+        by_format!(self, Codec => {
+            for (value, stored) in values.iter_mut().zip(bytes.as_chunks().0) {
+                *value = Codec::widen(u16::from_le_bytes(*stored));
+            }
+        }, _ => bytemuck::cast_slice_mut(values).copy_from_slice(bytes));
+    }
+
+    /// The largest finite value.
+    pub(crate) fn max(self) -> f32 {
+        by_format!(self, Codec => Codec::widen(Codec::narrow(f32::MAX, None)), _ => f32::MAX)
+    }
+}
+
+impl StateFormat {
+    /// The same format, unless it works in blocks.
+    pub(crate) fn elementwise(self) -> Option<Format> {
+        match self {
+            Self::F32 => Some(Format::F32),
+            Self::Bf16 => Some(Format::Bf16),
+            Self::Int8 => None,
+        }
+    }
+}
+
+impl fmt::Display for Format {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.serialize(out)
+    }
+}
+
+impl fmt::Display for StateFormat {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.serialize(out)
+    }
+}
+
+impl fmt::Display for Precision {
+    /// Weights, gradients and state, such as `bf16/bf16/int8`.
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let master = if self.has_master() { "+master" } else { "" };
+        out.pad(&format!("{}{master}/{}/{}", self.params, self.grads, self.state))
+    }
+}

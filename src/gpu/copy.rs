@@ -1,0 +1,163 @@
+//! Moves bytes between host and device in bounded pieces. Running out of staging memory would
+//! lose the device.
+
+use futures_intrusive::channel::shared::oneshot_channel;
+
+use super::{BufferRange, Gpu, faults};
+use crate::Result;
+
+/// The most bytes in one piece, and about the most that wait to be uploaded.
+const STAGING: u64 = 8 << 20;
+/// What even the smallest upload is taken to hold while it waits.
+const UPLOAD_OVERHEAD: u64 = 8 << 10;
+
+impl Gpu {
+    pub(super) fn wait(&self) -> Result<()> {
+        faults::poll(&self.device, wgpu::PollType::wait_indefinitely())
+    }
+
+    /// The index is `None` in a browser, and when the submit failed.
+    pub(super) fn submit(
+        &self,
+        record: impl FnOnce(&mut wgpu::CommandEncoder) -> Result<()>,
+    ) -> Result<Option<wgpu::SubmissionIndex>> {
+        let mut encoder = self.device.create_command_encoder(&Default::default());
+        record(&mut encoder)?;
+        // wgpu 31 returns an option here, and wgpu 30 the index itself.
+        #[allow(clippy::useless_conversion)]
+        Ok(self.queue.submit([encoder.finish()]).into())
+    }
+
+    /// Writes whole words. `staged` counts the bytes queued since the last wait.
+    pub(super) fn upload(
+        &self,
+        buffer: &wgpu::Buffer,
+        offset: u64,
+        bytes: &[u8],
+        staged: &mut u64,
+    ) -> Result<()> {
+        faults::guarded_now(&self.device, "an upload", || {
+            for (offset, piece) in
+                (offset..).step_by(STAGING as usize).zip(bytes.chunks(STAGING as usize))
+            {
+                if *staged >= 4 * STAGING {
+                    self.queue.submit([]);
+                    self.wait()?;
+                    *staged = 0;
+                }
+                self.queue.write_buffer(buffer, offset, piece);
+                *staged += piece.len() as u64 + UPLOAD_OVERHEAD;
+            }
+            Ok(())
+        })
+    }
+
+    pub(super) fn readable(&self, size: u64) -> wgpu::Buffer {
+        let usage = wgpu::BufferUsages::MAP_READ | wgpu::BufferUsages::COPY_DST;
+        self.device.create_buffer(&wgpu::BufferDescriptor {
+            label: Some("fusestep read-back"),
+            size,
+            usage,
+            mapped_at_creation: false,
+        })
+    }
+
+    /// Hands the ranges' bytes to `sink`, in order. Small ranges share a round trip.
+    pub(super) async fn download(
+        &self,
+        ranges: &[BufferRange],
+        mut sink: impl FnMut(&[u8]) -> Result<()>,
+    ) -> Result<()> {
+        let total: u64 = ranges.iter().map(|range| range.end() - range.offset).sum();
+        let capacity = total.min(STAGING).min(self.binding_limit());
+        if capacity == 0 {
+            return Ok(());
+        }
+        let staging =
+            faults::guarded(&self.device, "a read-back", || Ok(self.readable(capacity))).await?;
+        // Each piece with its place in `staging`.
+        let (mut batch, mut used) = (Vec::new(), 0);
+        for range in ranges {
+            let mut done = 0;
+            while done < range.size {
+                let size = (range.size - done).min(capacity - used);
+                batch.push((BufferRange::new(&range.buffer, range.offset + done, size), used));
+                (done, used) = (done + size, used + size.next_multiple_of(4));
+                if used == capacity {
+                    self.round_trip(&staging, &std::mem::take(&mut batch), &mut sink).await?;
+                    used = 0;
+                }
+            }
+        }
+        if batch.is_empty() { Ok(()) } else { self.round_trip(&staging, &batch, &mut sink).await }
+    }
+
+    async fn round_trip(
+        &self,
+        staging: &wgpu::Buffer,
+        batch: &[(BufferRange, u64)],
+        sink: &mut impl FnMut(&[u8]) -> Result<()>,
+    ) -> Result<()> {
+        let (sender, receiver) = oneshot_channel();
+        let sender = std::sync::Arc::new(sender);
+        let on_mapped = sender.clone();
+        let copy = |encoder: &mut wgpu::CommandEncoder| {
+            for (piece, at) in batch {
+                encoder.copy_buffer_to_buffer(
+                    &piece.buffer,
+                    piece.offset,
+                    staging,
+                    *at,
+                    piece.end() - piece.offset,
+                );
+            }
+            Ok(())
+        };
+        let submission = faults::guarded(&self.device, "a read-back", || {
+            let submission = self.submit(copy)?;
+            staging.map_async(wgpu::MapMode::Read, .., move |mapped| {
+                drop(on_mapped.send(mapped.map_err(faults::lost)))
+            });
+            Ok(submission)
+        })
+        .await?;
+        // A browser polls by itself. Elsewhere a thread does, so that awaiting never blocks.
+        if cfg!(not(target_family = "wasm")) {
+            let (device, sender) = (self.device.clone(), sender.clone());
+            let wait = move || {
+                let until_copied =
+                    wgpu::PollType::Wait { submission_index: submission, timeout: None };
+                if let Err(error) = faults::poll(&device, until_copied) {
+                    drop(sender.send(Err(error)));
+                }
+            };
+            let spawned = std::thread::Builder::new().spawn(wait);
+            spawned.map_err(|error| crate::Error::OutOfMemory {
+                what: format!("a thread to wait in ({error})"),
+            })?;
+        }
+        drop(sender);
+        receiver
+            .receive()
+            .await
+            .unwrap_or_else(|| Err(faults::lost("a read-back was abandoned")))?;
+
+        let view = staging.get_mapped_range(..).map_err(faults::lost)?;
+        batch
+            .iter()
+            .try_for_each(|(piece, at)| sink(&view[*at as usize..][..piece.size as usize]))?;
+        drop(view);
+        staging.unmap();
+        Ok(())
+    }
+
+    pub(super) async fn download_vec(&self, range: BufferRange) -> Result<Vec<u8>> {
+        let mut bytes = Vec::new();
+        let sink = |piece: &[u8]| {
+            bytes.extend_from_slice(piece);
+            Ok(())
+        };
+        self.download(&[range], sink).await?;
+        Ok(bytes)
+    }
+}

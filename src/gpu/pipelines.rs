@@ -1,0 +1,135 @@
+//! Bind group layouts, and pipelines built when they are first needed.
+
+use std::sync::{Mutex, PoisonError};
+
+use rustc_hash::FxHashMap;
+
+use super::shader::Shader;
+use super::{Gpu, faults};
+use crate::Result;
+
+/// The bytes bound for the shader's `Dispatch`.
+pub(super) const DISPATCH_BYTES: u64 = 16;
+
+#[derive(Clone, Copy)]
+enum Slot {
+    Read,
+    Write,
+    DynamicUniform,
+}
+
+/// Layouts are explicit, because a derived one drops whatever a variant does not use.
+#[derive(Debug)]
+pub(super) struct Pipelines {
+    /// Control (or, for measuring, the partial sums), the plan, and the dispatch's place in it.
+    pub tables: wgpu::BindGroupLayout,
+    /// Weights, gradients, three buffers of state, and the mask. With `tables`, that makes the
+    /// eight storage buffers that WebGPU guarantees.
+    pub data: wgpu::BindGroupLayout,
+    /// Control, the plan, the partial sums and the settings.
+    pub prepare: wgpu::BindGroupLayout,
+    /// Control, the job, the origins, the source and the target.
+    pub gather: wgpu::BindGroupLayout,
+    built: Mutex<FxHashMap<Shader, wgpu::ComputePipeline>>,
+}
+
+fn layout(device: &wgpu::Device, slots: &[Slot]) -> wgpu::BindGroupLayout {
+    let entry = |(binding, &slot)| {
+        let ty = match slot {
+            Slot::Read => wgpu::BufferBindingType::Storage { read_only: true },
+            Slot::Write => wgpu::BufferBindingType::Storage { read_only: false },
+            Slot::DynamicUniform => wgpu::BufferBindingType::Uniform,
+        };
+        let has_dynamic_offset = matches!(slot, Slot::DynamicUniform);
+        let ty = wgpu::BindingType::Buffer { ty, has_dynamic_offset, min_binding_size: None };
+        wgpu::BindGroupLayoutEntry {
+            binding,
+            visibility: wgpu::ShaderStages::COMPUTE,
+            ty,
+            count: None,
+        }
+    };
+    let entries: Vec<_> = (0..).zip(slots).map(entry).collect();
+    device.create_bind_group_layout(&wgpu::BindGroupLayoutDescriptor {
+        label: Some("fusestep"),
+        entries: &entries,
+    })
+}
+
+impl Pipelines {
+    pub fn new(device: &wgpu::Device) -> Self {
+        use Slot::{DynamicUniform, Read, Write};
+        Self {
+            tables: layout(device, &[Write, Read, DynamicUniform]),
+            data: layout(device, &[Write, Write, Write, Write, Write, Read]),
+            prepare: layout(device, &[Write, Read, Read, Read]),
+            gather: layout(device, &[Write, Read, Read, Read, Write]),
+            built: Mutex::default(),
+        }
+    }
+}
+
+impl Gpu {
+    pub(super) fn pipeline(&self, shader: Shader) -> Result<wgpu::ComputePipeline> {
+        let mut built = self.pipelines.built.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some(pipeline) = built.get(&shader) {
+            return Ok(pipeline.clone());
+        }
+        let pipeline = faults::guarded_now(&self.device, "a pipeline", || Ok(self.build(shader)))?;
+        built.insert(shader, pipeline.clone());
+        Ok(pipeline)
+    }
+
+    fn build(&self, shader: Shader) -> wgpu::ComputePipeline {
+        let Pipelines { tables, data, prepare, gather, .. } = &*self.pipelines;
+        let bind_group_layouts = match shader {
+            Shader::Decide | Shader::Prepare => &[Some(prepare)][..],
+            Shader::Gather => &[Some(gather)],
+            _ => &[Some(tables), Some(data)],
+        };
+        let label = Some(shader.entry_point());
+        let layout = self.device.create_pipeline_layout(&wgpu::PipelineLayoutDescriptor {
+            label,
+            bind_group_layouts,
+            immediate_size: 0,
+        });
+        let source = wgpu::ShaderSource::Wgsl(shader.source().into());
+        self.device.create_compute_pipeline(&wgpu::ComputePipelineDescriptor {
+            label,
+            layout: Some(&layout),
+            module: &self
+                .device
+                .create_shader_module(wgpu::ShaderModuleDescriptor { label, source }),
+            entry_point: label,
+            // Every kernel writes its workgroup memory before it reads it.
+            compilation_options: wgpu::PipelineCompilationOptions {
+                zero_initialize_workgroup_memory: false,
+                ..Default::default()
+            },
+            cache: None,
+        })
+    }
+
+    pub(super) fn bind_group<'a>(
+        &self,
+        layout: &wgpu::BindGroupLayout,
+        buffers: impl IntoIterator<Item = wgpu::BufferBinding<'a>>,
+    ) -> wgpu::BindGroup {
+        let entry = |(binding, buffer)| wgpu::BindGroupEntry {
+            binding,
+            resource: wgpu::BindingResource::Buffer(buffer),
+        };
+        let entries: Vec<_> = (0..).zip(buffers).map(entry).collect();
+        self.device.create_bind_group(&wgpu::BindGroupDescriptor {
+            label: Some("fusestep"),
+            layout,
+            entries: &entries,
+        })
+    }
+}
+
+/// Dispatches at least `workgroups`, in two dimensions where one is too short.
+pub(super) fn dispatch(pass: &mut wgpu::ComputePass, workgroups: u32) {
+    let height = workgroups.div_ceil(65535).max(1);
+    pass.dispatch_workgroups(workgroups.div_ceil(height), height, 1);
+}

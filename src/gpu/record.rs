@@ -1,0 +1,190 @@
+//! Builds what a step needs on the device, keeps it while nothing changes, and records the step.
+
+use rustc_hash::FxHashMap;
+
+use super::pipelines::{DISPATCH_BYTES, dispatch};
+use super::plan::{Bindings, plan};
+use super::shader::{CONTROL_THREADS, Shader};
+use super::store::BANK_BUFFERS;
+use super::table::{plan_table, settings_table};
+use super::{ALIGNMENT, BufferRange, OnGpu, faults};
+use crate::Result;
+use crate::optimizer::Setup;
+
+/// The size of the shader's `Totals`.
+const PARTIAL_BYTES: u64 = 12;
+
+#[derive(Debug)]
+struct Launch {
+    pipeline: wgpu::ComputePipeline,
+    data: wgpu::BindGroup,
+    table_offset: u32,
+    workgroups: u32,
+}
+
+/// Everything that depends on which tensors take part and where they are.
+#[derive(Debug)]
+pub(super) struct Program {
+    table: wgpu::Buffer,
+    partials: wgpu::Buffer,
+    measure_tables: wgpu::BindGroup,
+    update_tables: wgpu::BindGroup,
+    measures: Vec<Launch>,
+    decide: wgpu::ComputePipeline,
+    prepare: wgpu::ComputePipeline,
+    updates: Vec<Launch>,
+    /// Kept for the next program: gradients that move mostly stay in the same buffers.
+    data: FxHashMap<Bindings, wgpu::BindGroup>,
+}
+
+impl Program {
+    pub fn dispatches(&self) -> usize {
+        self.measures.len() + 2 + self.updates.len()
+    }
+
+    pub fn bytes(&self) -> u64 {
+        self.table.size() + self.partials.size()
+    }
+}
+
+impl OnGpu {
+    fn build_program(&self, setup: &Setup) -> Result<Program> {
+        let (gpu, options) = (&self.gpu, &setup.description.options);
+        let plan = plan(gpu, setup, &self.homes)?;
+        let layout = plan_table(gpu, setup, &self.name_hashes, &plan)?;
+        let table = gpu.constant("fusestep plan", &layout.words)?;
+
+        let partial_bytes =
+            PARTIAL_BYTES * u64::from(if options.measures() { layout.partials.max(1) } else { 1 });
+        gpu.check_fits("the partial sums of the gradient norm", partial_bytes)?;
+        let reusable = self
+            .program
+            .as_ref()
+            .map(|old| &old.partials)
+            .filter(|old| old.size() >= partial_bytes);
+        let partials = reusable.cloned().unwrap_or_else(|| {
+            gpu.storage("fusestep partial sums", partial_bytes, wgpu::BufferUsages::empty())
+        });
+        let tables = |written: &wgpu::Buffer| {
+            let dispatch = BufferRange::new(&table, 0, DISPATCH_BYTES);
+            gpu.bind_group(
+                &gpu.pipelines.tables,
+                [
+                    written.as_entire_buffer_binding(),
+                    table.as_entire_buffer_binding(),
+                    dispatch.binding(),
+                ],
+            )
+        };
+        let mut program = Program {
+            measure_tables: tables(&partials),
+            update_tables: tables(&self.control),
+            table,
+            partials,
+            measures: Vec::new(),
+            decide: gpu.pipeline(Shader::Decide)?,
+            prepare: gpu.pipeline(Shader::Prepare)?,
+            updates: Vec::new(),
+            data: FxHashMap::default(),
+        };
+
+        for (planned, (table_offset, workgroups)) in
+            plan.dispatches.into_iter().zip(layout.dispatches)
+        {
+            let known = self.program.as_ref().and_then(|old| old.data.get(&planned.bindings));
+            let data = known.cloned().unwrap_or_else(|| self.bind_data(&planned.bindings));
+            let launch = |shader| {
+                gpu.pipeline(shader).map(|pipeline| Launch {
+                    pipeline,
+                    data: data.clone(),
+                    table_offset,
+                    workgroups,
+                })
+            };
+            let variant = planned.variant;
+            if planned.updates && options.measures() {
+                program.measures.push(launch(variant.measure())?);
+            }
+            if planned.updates {
+                program.updates.push(launch(Shader::Update(variant))?);
+            }
+            if options.ema_decay.is_some() && (!planned.updates || variant.rows.masked) {
+                program.updates.push(launch(variant.seed_average())?);
+            }
+            program.data.insert(planned.bindings, data);
+        }
+        Ok(program)
+    }
+
+    /// Unused bindings get placeholders that overlap nothing.
+    fn bind_data(&self, bindings: &Bindings) -> wgpu::BindGroup {
+        let placeholder = |index| wgpu::BufferBinding {
+            buffer: &self.placeholders[usize::from(index == BANK_BUFFERS)],
+            offset: index as u64 * ALIGNMENT,
+            size: wgpu::BufferSize::new(ALIGNMENT),
+        };
+        let buffers = bindings.iter().enumerate().map(|(index, range)| {
+            range.as_ref().map_or_else(|| placeholder(index), BufferRange::binding)
+        });
+        self.gpu.bind_group(&self.gpu.pipelines.data, buffers)
+    }
+
+    fn bind_settings(&self, setup: &Setup, program: &Program) -> Result<wgpu::BindGroup> {
+        let words = settings_table(&setup.description);
+        self.gpu.check_fits("the table of groups", size_of_val(&words[..]) as u64)?;
+        let settings = self.gpu.constant("fusestep settings", &words)?;
+        let buffers = [&self.control, &program.table, &program.partials, &settings];
+        Ok(self.gpu.bind_group(
+            &self.gpu.pipelines.prepare,
+            buffers.map(wgpu::Buffer::as_entire_buffer_binding),
+        ))
+    }
+
+    /// Rebuilds what is out of date. All checks happen here, before anything is recorded.
+    pub(super) fn refresh(&mut self, setup: &Setup) -> Result<(&Program, &wgpu::BindGroup)> {
+        let device = &self.gpu.device;
+        if self.program_is_stale {
+            self.program = Some(faults::guarded_now(device, "the plan of a step", || {
+                self.build_program(setup)
+            })?);
+            (self.program_is_stale, self.settings) = (false, None);
+        }
+        let program = self.program.as_ref().expect("a new optimizer's program is stale");
+        let settings = match self.settings.take() {
+            Some(settings) => settings,
+            None => faults::guarded_now(device, "the settings of a step", || {
+                self.bind_settings(setup, program)
+            })?,
+        };
+        Ok((program, self.settings.insert(settings)))
+    }
+
+    pub(super) fn record(
+        &mut self,
+        setup: &Setup,
+        encoder: &mut wgpu::CommandEncoder,
+    ) -> Result<()> {
+        let (program, settings) = self.refresh(setup)?;
+        let mut pass = encoder.begin_compute_pass(&wgpu::ComputePassDescriptor {
+            label: Some("fusestep"),
+            timestamp_writes: None,
+        });
+        launch_all(&mut pass, &program.measure_tables, &program.measures);
+        pass.set_bind_group(0, settings, &[]);
+        pass.set_pipeline(&program.decide);
+        dispatch(&mut pass, 1);
+        pass.set_pipeline(&program.prepare);
+        dispatch(&mut pass, (setup.description.tensors.len() as u32).div_ceil(CONTROL_THREADS));
+        launch_all(&mut pass, &program.update_tables, &program.updates);
+        Ok(())
+    }
+}
+
+fn launch_all(pass: &mut wgpu::ComputePass, tables: &wgpu::BindGroup, launches: &[Launch]) {
+    for launch in launches {
+        pass.set_pipeline(&launch.pipeline);
+        pass.set_bind_group(0, tables, &[launch.table_offset]);
+        pass.set_bind_group(1, &launch.data, &[]);
+        dispatch(pass, launch.workgroups);
+    }
+}

@@ -1,0 +1,35 @@
+//! Fused, batched optimizer kernels in WGSL on wgpu, with a CPU twin.
+#![warn(missing_docs)]
+
+mod check;
+mod compare;
+mod control;
+mod cpu;
+mod description;
+mod error;
+mod formats;
+mod gpu;
+mod layout;
+pub mod limits;
+mod memory;
+mod optimizer;
+mod options;
+mod rules;
+mod schedule;
+mod transfer;
+pub mod verify;
+
+pub use compare::{Comparison, Difference, compare, compare_async};
+pub use control::Report;
+pub use cpu::{CpuOptimizer, Element, Lent, OnCpu, Reference};
+pub use description::{Description, Group, GroupId, Storage, Tensor, TensorId};
+pub use error::{Error, Result};
+pub use formats::{Format, Precision, Rounding, StateFormat};
+pub use gpu::{BufferRange, Gpu, GpuOptimizer, KernelShape, OnGpu, PendingReport};
+pub use optimizer::{Backend, FRESH_ROW, Optimizer};
+pub use options::{DynamicScale, LossScale, StepOptions};
+pub use rules::*;
+pub use schedule::{Decay, Schedule};
+pub use transfer::State;
+/// The versions of these crates that this one's interface uses.
+pub use {half, wgpu};

@@ -1,0 +1,20 @@
+//! The largest inputs that are accepted. Anything larger is refused before memory is allocated.
+
+/// Tensors in one optimizer.
+pub const MAX_TENSORS: u64 = 1 << 20;
+/// Parameter groups in one optimizer.
+pub const MAX_GROUPS: u64 = MAX_TENSORS;
+/// Elements in one tensor. Shaders count them in 32 bits, with room for a partial chunk.
+pub const MAX_TENSOR_ELEMENTS: u64 = (1 << 32) - (1 << 20);
+/// Elements in one optimizer.
+pub const MAX_ELEMENTS: u64 = 1 << 38;
+/// Dimensions of one tensor.
+pub const MAX_DIMENSIONS: u64 = 32;
+/// Bytes in a tensor's name.
+pub const MAX_NAME_BYTES: u64 = 1024;
+/// Step counts stop here. Later steps still apply, with the schedule and rounding noise of this one.
+pub const MAX_STEPS: u32 = u32::MAX;
+
+pub(crate) fn check(size: u64, limit: u64, what: impl FnOnce() -> String) -> crate::Result<()> {
+    if size <= limit { Ok(()) } else { Err(crate::Error::TooLarge { what: what(), limit }) }
+}

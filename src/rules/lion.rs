@@ -1,0 +1,71 @@
+use serde::{Deserialize, Serialize};
+
+use super::math::blend;
+use super::{Float, Kernel, Options, Spec, Step, Values};
+use crate::check::{self, Checked};
+
+/// Lion (Chen et al., 2023). Every step has the full length `lr`, so it wants a smaller rate
+/// than Adam.
+///
+/// ```text
+/// w ← w − lr·(sign(β1·m + (1 − β1)·g) + weight_decay·w)
+/// m ← β2·m + (1 − β2)·g
+/// ```
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Lion {
+    /// The learning rate. Default 1e-4.
+    pub lr: f64,
+    /// The momentum's share in the step, and its decay rate. Default (0.9, 0.99).
+    pub betas: (f64, f64),
+    /// Decoupled weight decay. Default 0.
+    pub weight_decay: f64,
+    /// Climb the gradient instead of descending it.
+    pub maximize: bool,
+}
+
+impl Default for Lion {
+    fn default() -> Self {
+        Self { lr: 1e-4, betas: (0.9, 0.99), weight_decay: 0.0, maximize: false }
+    }
+}
+
+impl Options for Lion {
+    type Kernel = Self;
+
+    fn spec(&self) -> Spec {
+        let options = [1.0 - self.betas.0, 1.0 - self.betas.1, self.weight_decay];
+        Spec::new(self.lr, self.maximize, &options, [true, false, false])
+    }
+
+    fn check(&self) -> Checked {
+        check::betas(self.betas)?;
+        check::factor("weight_decay", self.weight_decay)
+    }
+
+    fn variants() -> Vec<Self> {
+        vec![Self { weight_decay: 0.3, maximize: true, ..Self::default() }]
+    }
+}
+
+impl Kernel for Lion {
+    const SHADER: &str = include_str!("../../shaders/rules/lion.wgsl");
+    const STATE: [Option<&str>; 3] = [Some("exp_avg"), None, None];
+
+    #[inline(always)]
+    fn apply<T: Float>(step: &Step<T>, lr: T, grad: T, mut x: Values<T>) -> Values<T> {
+        let [share1, share2, weight_decay, ..] = step.options;
+        let zero = T::of(0.0);
+        let lead = blend(x.first, grad, share1);
+        let direction = if lead > zero {
+            T::of(1.0)
+        } else if lead < zero {
+            T::of(-1.0)
+        } else {
+            zero
+        };
+        x.first = blend(x.first, grad, share2);
+        x.weight = x.weight - lr * (weight_decay * x.weight + direction);
+        x
+    }
+}

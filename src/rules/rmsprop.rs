@@ -1,0 +1,105 @@
+use serde::{Deserialize, Serialize};
+
+use super::math::{HUGE, SQUARABLE, blend, max, ratio, within};
+use super::{Float, Kernel, Options, Spec, Step, Values};
+use crate::StateFormat;
+use crate::check::{self, Checked};
+
+/// RMSprop (Tieleman and Hinton, 2012), as `torch.optim.RMSprop`.
+///
+/// ```text
+/// g ← g + weight_decay·w
+/// v ← alpha·v + (1 − alpha)·g²
+/// a ← alpha·a + (1 − alpha)·g            (only when centered, else 0)
+/// b ← momentum·b + g/(√(v − a²) + eps)
+/// w ← w − lr·b
+/// ```
+///
+/// Where rounding makes `v − a²` negative it counts as zero; PyTorch gives NaN there.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct RmsProp {
+    /// The learning rate. Default 1e-2.
+    pub lr: f64,
+    /// The decay rate of the averages. Default 0.99.
+    pub alpha: f64,
+    /// Added to the divisor. Default 1e-8.
+    pub eps: f64,
+    /// The L2 penalty. Default 0.
+    pub weight_decay: f64,
+    /// How much of the velocity a step keeps. Default 0.
+    pub momentum: f64,
+    /// Divide by the gradient's deviation instead of its root mean square.
+    pub centered: bool,
+    /// Climb the gradient instead of descending it.
+    pub maximize: bool,
+}
+
+impl Default for RmsProp {
+    fn default() -> Self {
+        Self {
+            lr: 1e-2,
+            alpha: 0.99,
+            eps: 1e-8,
+            weight_decay: 0.0,
+            momentum: 0.0,
+            centered: false,
+            maximize: false,
+        }
+    }
+}
+
+impl Options for RmsProp {
+    type Kernel = Self;
+
+    fn spec(&self) -> Spec {
+        let options = [1.0 - self.alpha, self.eps, self.weight_decay, self.momentum];
+        Spec {
+            // Centering subtracts two close numbers, which a rounded `v` would turn into noise.
+            narrowest: if self.centered { StateFormat::F32 } else { StateFormat::Bf16 },
+            ..Spec::new(
+                self.lr,
+                self.maximize,
+                &options,
+                [self.momentum != 0.0, true, self.centered],
+            )
+        }
+    }
+
+    fn check(&self) -> Checked {
+        check::between("alpha", self.alpha, 0.0, 1.0)?;
+        check::factor("eps", self.eps)?;
+        check::factor("weight_decay", self.weight_decay)?;
+        check::factor("momentum", self.momentum)
+    }
+
+    fn variants() -> Vec<Self> {
+        let heavy = Self { momentum: 0.5, eps: 1e-3, ..Self::default() };
+        vec![heavy, Self { centered: true, weight_decay: 0.1, maximize: true, ..heavy }]
+    }
+}
+
+impl Kernel for RmsProp {
+    const SHADER: &str = include_str!("../../shaders/rules/rmsprop.wgsl");
+    const STATE: [Option<&str>; 3] =
+        [Some("momentum_buffer"), Some("square_avg"), Some("grad_avg")];
+
+    #[inline(always)]
+    fn apply<T: Float>(step: &Step<T>, lr: T, grad: T, mut x: Values<T>) -> Values<T> {
+        let [share, eps, weight_decay, momentum, ..] = step.options;
+        let grad = within(grad + weight_decay * x.weight, SQUARABLE);
+        x.second = blend(x.second, grad * grad, share);
+        let mut variance = x.second;
+        if step.has_third {
+            x.third = blend(x.third, grad, share);
+            variance = max(variance - x.third * x.third, T::of(0.0));
+        }
+        let mut direction = ratio(grad, variance.sqrt() + eps);
+        if step.has_first {
+            x.first = within(momentum * x.first + direction, HUGE);
+            direction = x.first;
+        }
+        x.weight = x.weight - lr * direction;
+        x
+    }
+}

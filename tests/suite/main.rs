@@ -1,0 +1,4 @@
+//! All integration tests, one module per promise.
+
+mod support;
+mod verification;

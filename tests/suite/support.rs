@@ -1,0 +1,44 @@
+//! Devices and data for the tests.
+
+use std::sync::LazyLock;
+
+use fusestep::{Gpu, wgpu};
+
+/// A new device with no optional features. Without an adapter the test fails.
+pub fn gpu_with(limits: wgpu::Limits) -> Gpu {
+    let adapters = pollster::block_on(Gpu::adapters());
+    let adapter = adapters.first().expect("no adapter: run `scripts/test --install-driver`");
+    let descriptor = wgpu::DeviceDescriptor { required_limits: limits, ..Default::default() };
+    let (device, queue) = pollster::block_on(adapter.request_device(&descriptor)).unwrap();
+    Gpu::from_device(&device, &queue).unwrap()
+}
+
+/// A shared device with WebGPU's default limits.
+pub fn gpu() -> &'static Gpu {
+    static GPU: LazyLock<Gpu> = LazyLock::new(|| gpu_with(wgpu::Limits::default()));
+    &GPU
+}
+
+/// Makes two tests of a body that is generic over the backend. `$new` makes an optimizer from a
+/// description, and returns a `Result`.
+macro_rules! on_both {
+    ($(fn $name:ident($new:ident) $body:block)*) => {$(
+        mod $name {
+            #[allow(unused_imports)]
+            use super::*;
+
+            #[test]
+            fn gpu() {
+                let $new = |description| fusestep::GpuOptimizer::new($crate::support::gpu(), description);
+                $body
+            }
+
+            #[test]
+            fn cpu() {
+                let $new = fusestep::CpuOptimizer::new;
+                $body
+            }
+        }
+    )*};
+}
+pub(crate) use on_both;
