@@ -1,0 +1,58 @@
+//! The `fusestep` command.
+
+mod device;
+mod verify;
+
+use std::io::{self, Write};
+use std::process::ExitCode;
+
+use clap::builder::{PossibleValuesParser, TypedValueParser};
+use clap::{Parser, Subcommand};
+use fusestep::Rule;
+
+/// Checks and times fused optimizer steps, on a GPU or the CPU.
+#[derive(Parser)]
+#[command(version, after_help = "Exit status: 0 success, 1 a mismatch, 2 unusable input.")]
+struct Arguments {
+    /// `auto`, `gpu`, `software`, `cpu`, or part of an adapter's name
+    #[arg(long, global = true, default_value = "auto")]
+    device: device::Choice,
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// List the devices on this machine
+    Devices(device::Arguments),
+    /// Check every rule, feature and format against the f64 reference
+    Verify(verify::Arguments),
+}
+
+/// The error for a result that is wrong, as opposed to input that cannot be used.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+struct Mismatch(String);
+
+/// Parses a rule's name into the rule with its default options.
+fn rule_parser() -> impl TypedValueParser<Value = Rule> {
+    PossibleValuesParser::new(Rule::all().iter().map(Rule::name))
+        .map(|name| Rule::named(&name).expect("the name is from the same list"))
+}
+
+fn main() -> ExitCode {
+    let Arguments { device, command } = Arguments::parse();
+    // Commands write with `writeln!`, since `println!` panics on a closed pipe.
+    let out = &mut io::stdout();
+    let result = match command {
+        Command::Devices(arguments) => device::list(&arguments, out),
+        Command::Verify(arguments) => verify::run(&arguments, &device, out),
+    };
+    let Err(error) = result else { return ExitCode::SUCCESS };
+    if error.downcast_ref::<io::Error>().is_some_and(|io| io.kind() == io::ErrorKind::BrokenPipe) {
+        // What a shell reports for SIGPIPE. Checks that were cut short must not count as passed.
+        return ExitCode::from(141);
+    }
+    let _ = writeln!(io::stderr(), "error: {error:#}");
+    ExitCode::from(if error.is::<Mismatch>() { 1 } else { 2 })
+}
