@@ -186,12 +186,12 @@ impl Description {
 
     /// One tensor.
     pub fn tensor(&self, id: TensorId) -> Result<&Tensor> {
-        self.tensors.get(id.0).ok_or_else(|| Error::UnknownId { kind: "tensor", index: id.0 })
+        self.tensors.get(id.0).ok_or(Error::UnknownId { kind: "tensor", index: id.0 })
     }
 
     /// One group.
     pub fn group(&self, id: GroupId) -> Result<&Group> {
-        self.groups.get(id.0).ok_or_else(|| Error::UnknownId { kind: "group", index: id.0 })
+        self.groups.get(id.0).ok_or(Error::UnknownId { kind: "group", index: id.0 })
     }
 
     /// The elements of all tensors.
