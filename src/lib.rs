@@ -14,6 +14,7 @@ pub mod limits;
 mod memory;
 mod optimizer;
 mod options;
+pub mod replay;
 mod rules;
 mod schedule;
 mod transfer;

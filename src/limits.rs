@@ -14,6 +14,12 @@ pub const MAX_DIMENSIONS: u64 = 32;
 pub const MAX_NAME_BYTES: u64 = 1024;
 /// Step counts stop here. Later steps still apply, with the schedule and rounding noise of this one.
 pub const MAX_STEPS: u32 = u32::MAX;
+/// Bytes in a [replay case](crate::replay).
+pub const MAX_CASE_BYTES: u64 = 64 << 20;
+/// Steps in a replay case, with repeats.
+pub const MAX_CASE_STEPS: u64 = 1_000_000;
+/// A replay case's steps times its elements, where each tensor adds 1024 elements.
+pub const MAX_CASE_WORK: u64 = 1 << 32;
 
 pub(crate) fn check(size: u64, limit: u64, what: impl FnOnce() -> String) -> crate::Result<()> {
     if size <= limit { Ok(()) } else { Err(crate::Error::TooLarge { what: what(), limit }) }

@@ -1,6 +1,7 @@
 //! What a step does around the update, for all groups together.
 
-use serde::{Deserialize, Serialize};
+use serde::de::{MapAccess, Visitor, value::MapAccessDeserializer};
+use serde::{Deserialize, Deserializer, Serialize};
 
 use crate::Schedule;
 use crate::check::{self, Checked};
@@ -57,16 +58,42 @@ impl Default for StepOptions {
 }
 
 /// The factor on the loss that keeps small 16-bit gradients from vanishing.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(
-    untagged,
-    expecting = "`loss_scale` must be a number, or an object with only init_scale, growth_factor, backoff_factor and growth_interval"
-)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
+#[serde(untagged)]
 pub enum LossScale {
     /// Always this factor.
     Fixed(f64),
     /// Shrinks after an overflow and grows after a run of good steps.
     Dynamic(DynamicScale),
+}
+
+// Derived as untagged, it would not name a misspelt key.
+impl<'de> Deserialize<'de> for LossScale {
+    fn deserialize<D: Deserializer<'de>>(input: D) -> Result<Self, D::Error> {
+        input.deserialize_any(LossScaleVisitor)
+    }
+}
+
+struct LossScaleVisitor;
+
+impl<'de> Visitor<'de> for LossScaleVisitor {
+    type Value = LossScale;
+
+    fn expecting(&self, out: &mut std::fmt::Formatter) -> std::fmt::Result {
+        out.write_str("a `loss_scale`: a number, or an object of options")
+    }
+
+    fn visit_f64<E>(self, scale: f64) -> Result<LossScale, E> {
+        Ok(LossScale::Fixed(scale))
+    }
+
+    fn visit_u64<E>(self, scale: u64) -> Result<LossScale, E> {
+        Ok(LossScale::Fixed(scale as f64))
+    }
+
+    fn visit_map<A: MapAccess<'de>>(self, options: A) -> Result<LossScale, A::Error> {
+        DynamicScale::deserialize(MapAccessDeserializer::new(options)).map(LossScale::Dynamic)
+    }
 }
 
 /// Dynamic loss scaling, with the options and defaults of PyTorch's `GradScaler`.

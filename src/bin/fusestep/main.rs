@@ -1,6 +1,7 @@
 //! The `fusestep` command.
 
 mod device;
+mod replay;
 mod verify;
 
 use std::io::{self, Write};
@@ -27,6 +28,8 @@ enum Command {
     Devices(device::Arguments),
     /// Check every rule, feature and format against the f64 reference
     Verify(verify::Arguments),
+    /// Run a recorded case, and check the results that it expects
+    Replay(replay::Arguments),
 }
 
 /// The error for a result that is wrong, as opposed to input that cannot be used.
@@ -47,6 +50,7 @@ fn main() -> ExitCode {
     let result = match command {
         Command::Devices(arguments) => device::list(&arguments, out),
         Command::Verify(arguments) => verify::run(&arguments, &device, out),
+        Command::Replay(arguments) => replay::run(&arguments, &device, out),
     };
     let Err(error) = result else { return ExitCode::SUCCESS };
     if error.downcast_ref::<io::Error>().is_some_and(|io| io.kind() == io::ErrorKind::BrokenPipe) {
