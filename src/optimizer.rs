@@ -115,6 +115,12 @@ impl<B: Backend> Optimizer<B> {
         self.backend.wait()
     }
 
+    /// [`wait`](Self::wait) without blocking.
+    pub async fn wait_async(&self) -> Result<()> {
+        // A read queues behind all earlier work.
+        self.backend.read_status().await.map(drop)
+    }
+
     /// How the last submitted step went. Waits for it.
     pub fn report(&self) -> Result<Report> {
         block_on(self.report_async())
@@ -260,13 +266,17 @@ impl Description {
     }
 }
 
+pub(crate) fn cannot_block() -> Error {
+    let cause = "a browser cannot wait for the GPU; use the call's `_async` form".into();
+    Error::Device { what: "a blocking call".into(), cause }
+}
+
 /// Runs `future` to its end. A browser's thread cannot wait, so there it must be ready at once.
 pub(crate) fn block_on<T>(future: impl Future<Output = Result<T>>) -> Result<T> {
     if cfg!(target_family = "wasm") {
         let mut context = std::task::Context::from_waker(std::task::Waker::noop());
         let std::task::Poll::Ready(result) = std::pin::pin!(future).poll(&mut context) else {
-            let cause = "a browser cannot wait for the GPU; use the call's `_async` form".into();
-            return Err(Error::Device { what: "a blocking call".into(), cause });
+            return Err(cannot_block());
         };
         return result;
     }

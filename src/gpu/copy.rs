@@ -13,6 +13,9 @@ const UPLOAD_OVERHEAD: u64 = 8 << 10;
 
 impl Gpu {
     pub(super) fn wait(&self) -> Result<()> {
+        if cfg!(target_family = "wasm") {
+            return Err(crate::optimizer::cannot_block());
+        }
         faults::poll(&self.device, wgpu::PollType::wait_indefinitely())
     }
 
@@ -42,7 +45,10 @@ impl Gpu {
             {
                 if *staged >= 4 * STAGING {
                     self.queue.submit([]);
-                    self.wait()?;
+                    // A browser cannot wait, and stages uploads by itself.
+                    if cfg!(not(target_family = "wasm")) {
+                        self.wait()?;
+                    }
                     *staged = 0;
                 }
                 self.queue.write_buffer(buffer, offset, piece);
@@ -113,6 +119,7 @@ impl Gpu {
             }
             Ok(())
         };
+        #[cfg_attr(target_family = "wasm", allow(unused_variables))]
         let submission = faults::guarded(&self.device, "a read-back", || {
             let submission = self.submit(copy)?;
             staging.map_async(wgpu::MapMode::Read, .., move |mapped| {
@@ -122,7 +129,8 @@ impl Gpu {
         })
         .await?;
         // A browser polls by itself. Elsewhere a thread does, so that awaiting never blocks.
-        if cfg!(not(target_family = "wasm")) {
+        #[cfg(not(target_family = "wasm"))]
+        {
             let (device, sender) = (self.device.clone(), sender.clone());
             let wait = move || {
                 let until_copied =

@@ -18,9 +18,10 @@ pub struct KernelShape {
 }
 
 impl KernelShape {
-    const HARDWARE: Self = Self { threads: 256, rounds: 4 };
-    /// A software adapter pays for every thread that it starts, and for every barrier.
-    const SOFTWARE: Self = Self { threads: 8, rounds: 32 };
+    /// The default on a GPU.
+    pub const HARDWARE: Self = Self { threads: 256, rounds: 4 };
+    /// The default on a software adapter, which pays for every thread and every barrier.
+    pub const SOFTWARE: Self = Self { threads: 8, rounds: 32 };
 
     pub(super) fn chunk_elements(self) -> u64 {
         u64::from(self.threads * self.rounds * 4)
@@ -54,9 +55,11 @@ impl Gpu {
             ..Default::default()
         };
         let adapter = instance().request_adapter(&options).await.map_err(|error| {
-            Error::NoDevice(format!(
-                "{error}; install a GPU driver, or a software one such as Mesa's lavapipe"
-            ))
+            Error::NoDevice(if cfg!(target_family = "wasm") {
+                "WebGPU needs a browser that has it switched on, a GPU that the browser supports, and a page served from HTTPS or localhost".into()
+            } else {
+                format!("{error}; install a GPU driver, or a software one such as Mesa's lavapipe")
+            })
         })?;
         Self::from_adapter(&adapter).await
     }
