@@ -1,0 +1,122 @@
+//! Checks on the calls besides `step`.
+
+use anyhow::{Result, ensure};
+use fusestep::{
+    BufferRange, Description, FRESH_ROW, Gpu, GpuOptimizer, PendingReport, Precision, Report, Sgd,
+    Tensor,
+};
+
+use crate::borrowed::storage;
+use crate::pair::Pair;
+use crate::{milliseconds, pause};
+
+/// Frozen from the start, so that its average is begun by a kernel of its own.
+pub async fn frozen(gpu: &Gpu) -> Result<String> {
+    let mut pair = Pair::new(gpu, Precision::default()).await?;
+    for frozen in [true, false] {
+        pair.optimizer.set_frozen(pair.matrix, frozen)?;
+        pair.reference.set_frozen(pair.matrix, frozen)?;
+        pair.steps(3)?;
+    }
+    pair.judge().await
+}
+
+pub async fn resize(gpu: &Gpu) -> Result<String> {
+    let kept = (0..Pair::ROWS as u32).rev().step_by(2);
+    let origins: Vec<u32> = kept.clone().chain([FRESH_ROW; 3]).chain(kept).collect();
+    let range = upload(gpu, &origins);
+    let mut details = Vec::new();
+    for precision in [Precision::default(), Precision::COMPACT] {
+        let mut pair = Pair::new(gpu, precision).await?;
+        pair.steps(3)?;
+        pair.optimizer.resize_rows_async(&[pair.matrix], &range).await?;
+        pair.reference.resize_rows(&[pair.matrix], &origins)?;
+        pair.steps(3)?;
+        details.push(pair.judge().await?);
+    }
+    Ok(details.join("; "))
+}
+
+/// Three steps with their own rates and reports, in one encoder.
+pub async fn record(gpu: &Gpu) -> Result<String> {
+    let mut pair = Pair::new(gpu, Precision::default()).await?;
+    let mut encoder = gpu.device().create_command_encoder(&Default::default());
+    let mut reports = Vec::new();
+    for lr in [0.01, 0.03, 0.02] {
+        pair.optimizer.set_lr(Default::default(), lr)?;
+        pair.optimizer.record(&mut encoder)?;
+        pair.reference.set_lr(Default::default(), lr)?;
+        pair.reference.step()?;
+        reports.push((pair.optimizer.record_report(&mut encoder)?, pair.reference.report()?));
+    }
+    gpu.queue().submit([encoder.finish()]);
+    for (pending, expected) in reports {
+        let got = arrival(pending).await?;
+        let norms = got.grad_norm.zip(expected.grad_norm);
+        ensure!(
+            (got.applied_steps, got.lr) == (expected.applied_steps, expected.lr)
+                && norms.is_some_and(|(got, expected)| (got / expected - 1.0).abs() < 1e-5),
+            "got {got:?}, expected {expected:?}"
+        );
+    }
+    pair.judge().await
+}
+
+async fn arrival(mut pending: PendingReport) -> Result<Report> {
+    let deadline = milliseconds() + 60_000.0;
+    loop {
+        if let Some(report) = pending.try_read()? {
+            return Ok(report);
+        }
+        ensure!(milliseconds() < deadline, "a report did not arrive within a minute");
+        pause().await;
+    }
+}
+
+/// More steps and more uploaded bytes than a native program queues before it waits.
+pub async fn backlog(gpu: &Gpu) -> Result<String> {
+    const ELEMENTS: usize = 10 << 20;
+    let mut pair = Pair::new(gpu, Precision::default()).await?;
+    pair.steps(100)?;
+
+    let mut description = Description::new(Sgd::default());
+    let id = description.add_tensor(Tensor::new("large", [ELEMENTS]));
+    let mut large = GpuOptimizer::new_async(gpu, description).await?;
+    // An odd period, so that a piece in the wrong place shows.
+    let grads = &[1.0, 2.0, 3.0].repeat(ELEMENTS.div_ceil(3))[..ELEMENTS];
+    large.write_grads(id, grads)?;
+    let read = large.read_grads_async(id).await?;
+    let bytes = bytemuck::cast_slice::<f32, u8>;
+    ensure!(bytes(&read) == bytes(grads), "the upload came back changed");
+    pair.judge().await
+}
+
+/// A browser cannot wait, so each must fail with advice, and leave the optimizer usable.
+pub async fn blocking(gpu: &Gpu) -> Result<String> {
+    let mut pair = Pair::new(gpu, Precision::default()).await?;
+    pair.steps(1)?;
+    let Pair { optimizer, reference, matrix, .. } = &mut pair;
+    let outcomes = [
+        ("open", Gpu::open().err()),
+        ("new", GpuOptimizer::new(gpu, optimizer.description().clone()).err()),
+        ("wait", optimizer.wait().err()),
+        ("report", optimizer.report().err()),
+        ("read_weights", optimizer.read_weights(*matrix).err()),
+        ("read_state", optimizer.read_state(*matrix).err()),
+        ("compare", fusestep::compare(optimizer, reference).err()),
+        ("resize_rows", optimizer.resize_rows(&[*matrix], &upload(gpu, &[0])).err()),
+    ];
+    for (call, error) in &outcomes {
+        let advises = error.as_ref().is_some_and(|error| error.to_string().contains("`_async`"));
+        ensure!(advises, "`{call}` gave {error:?}");
+    }
+    pair.steps(1)?;
+    pair.judge().await?;
+    Ok(format!("{} calls refuse, and name their async form", outcomes.len()))
+}
+
+fn upload(gpu: &Gpu, words: &[u32]) -> BufferRange {
+    let buffer = storage(gpu, size_of_val(words) as u64);
+    gpu.queue().write_buffer(&buffer, 0, bytemuck::cast_slice(words));
+    BufferRange::whole(&buffer)
+}

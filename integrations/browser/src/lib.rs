@@ -1,0 +1,137 @@
+//! The WebAssembly half of the page. It hands each result to `page/main.js` as a row of text.
+
+mod benchmark;
+mod borrowed;
+mod calls;
+mod pair;
+
+use anyhow::{Context, Result, bail, ensure};
+use fusestep::verify::{self, Check};
+use fusestep::{Comparison, Gpu, GpuOptimizer, KernelShape, StepOptions, wgpu};
+use js_sys::Function;
+use wasm_bindgen::prelude::*;
+
+use borrowed::Placement;
+
+#[wasm_bindgen]
+extern "C" {
+    #[wasm_bindgen(js_namespace = performance, js_name = now)]
+    fn milliseconds() -> f64;
+    #[wasm_bindgen(js_name = setTimeout)]
+    fn set_timeout(callback: &Function, milliseconds: u32);
+}
+
+/// The visitor's GPU. Each method calls `show(name, passed, detail)` once for every row.
+#[wasm_bindgen]
+pub struct Device(Gpu);
+
+#[wasm_bindgen]
+impl Device {
+    /// Opens the browser's adapter.
+    pub async fn open() -> Result<Device, JsError> {
+        console_error_panic_hook::set_once();
+        Ok(Self(Gpu::open_async().await?))
+    }
+
+    /// Whether the adapter runs shaders on the CPU.
+    #[wasm_bindgen(getter)]
+    pub fn software(&self) -> bool {
+        self.0.is_software()
+    }
+
+    /// Every rule and format against the f64 reference.
+    pub async fn rules(&self, show: Function) -> Result<(), JsValue> {
+        let table = Table { gpu: &self.0, show };
+        for check in verify::checks() {
+            table.row(&check.name(), run(&self.0, check)).await?;
+        }
+        Ok(())
+    }
+
+    /// The shaders and calls that [`rules`](Self::rules) does not reach.
+    pub async fn interface(&self, show: Function) -> Result<(), JsValue> {
+        let gpu = &with_default_limits().await.map_err(|error| JsError::from(&*error))?;
+        let table = Table { gpu, show };
+        // Neither the shape nor the placement touches a rule's code, so one rule stands for all.
+        let checks = verify::checks().into_iter().filter(|check| {
+            check.group.rule.name() == "adamw" && check.options != StepOptions::default()
+        });
+        for check in checks {
+            for shape in [KernelShape::SOFTWARE, KernelShape::HARDWARE] {
+                let name =
+                    format!("{} × {} kernels: {}", shape.threads, shape.rounds, check.name());
+                table
+                    .row(&name, run(&gpu.clone().with_shape(shape).map_err(JsError::from)?, check))
+                    .await?;
+            }
+            for placement in Placement::ALL {
+                let name = format!("{}: {}", placement.name, check.name());
+                table.row(&name, placement.run(gpu, check)).await?;
+            }
+        }
+        table.row("a frozen tensor with an average", calls::frozen(gpu)).await?;
+        table.row("growing and pruning rows", calls::resize(gpu)).await?;
+        table.row("recorded steps and reports", calls::record(gpu)).await?;
+        table.row("many steps and a large upload without waiting", calls::backlog(gpu)).await?;
+        table.row("blocking calls", calls::blocking(gpu)).await?;
+        gpu.device().destroy();
+        Ok(())
+    }
+
+    /// Times AdamW in each format.
+    pub async fn benchmark(&self, show: Function) -> Result<(), JsValue> {
+        let table = Table { gpu: &self.0, show };
+        for workload in benchmark::workloads() {
+            table.row(&workload.to_string(), workload.time(&self.0)).await?;
+        }
+        Ok(())
+    }
+}
+
+struct Table<'a> {
+    gpu: &'a Gpu,
+    show: Function,
+}
+
+impl Table<'_> {
+    /// Shows how `work` went. A step cannot wait for the browser's validation, so a scope catches
+    /// that: it names the cause, where the comparison would only find wrong numbers.
+    async fn row(
+        &self,
+        name: &str,
+        work: impl Future<Output = Result<String>>,
+    ) -> Result<(), JsValue> {
+        let scope = self.gpu.device().push_error_scope(wgpu::ErrorFilter::Validation);
+        let outcome = work.await;
+        let (passed, detail) = match (scope.pop().await, outcome) {
+            (Some(invalid), _) => (false, invalid.to_string()),
+            (None, Err(error)) => (false, format!("{error:#}")),
+            (None, Ok(detail)) => (true, detail),
+        };
+        self.show.call3(&JsValue::NULL, &name.into(), &passed.into(), &detail.into()).map(drop)
+    }
+}
+
+/// A second device, opened as a host program would open its own.
+async fn with_default_limits() -> Result<Gpu> {
+    let adapters = Gpu::adapters().await;
+    let adapter = adapters.first().context("the browser gave no second adapter")?;
+    let (device, queue) = adapter.request_device(&Default::default()).await?;
+    Ok(Gpu::from_device(&device, &queue)?)
+}
+
+async fn run(gpu: &Gpu, check: Check) -> Result<String> {
+    judge(check.run_async(GpuOptimizer::new_async(gpu, check.description()).await?).await?)
+}
+
+fn judge(comparison: Comparison) -> Result<String> {
+    ensure!(comparison.passed(), "{comparison}");
+    let Some(worst) = comparison.worst() else { bail!("{comparison}") };
+    Ok(format!("error {:.1e}, tolerance {:.1e}", worst.error, worst.tolerance))
+}
+
+/// Lets the browser run its callbacks.
+async fn pause() {
+    let timer = js_sys::Promise::new(&mut |resolve, _| set_timeout(&resolve, 1));
+    wasm_bindgen_futures::JsFuture::from(timer).await.expect("a timer never rejects");
+}
