@@ -3,7 +3,7 @@
 use std::ops::{Index, IndexMut, Range};
 
 use crate::formats::int8::BLOCK;
-use crate::{Description, Format, Group, Storage, Tensor, TensorId};
+use crate::{Description, Format, Group, GroupId, Storage, Tensor, TensorId};
 
 /// One of a tensor's arrays. The order is that of the shader's `Chunk`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -112,7 +112,28 @@ impl Storage {
     }
 }
 
+/// The sizes of the arrays that a step goes through.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct ArrayBytes {
+    /// The gradients, which it reads.
+    pub grads: u64,
+    /// The weights, then each array of state, master weights and average. It reads and writes them.
+    pub updated: Vec<u64>,
+}
+
 impl Description {
+    /// The bytes in each array of a tensor that has that many elements in `group`.
+    pub fn array_bytes(&self, group: GroupId, elements: u32) -> crate::Result<ArrayBytes> {
+        let layout = self.group_layout(self.group(group)?);
+        let bytes = |array: Array| layout[array].map(|coding| coding.bytes(elements.into()));
+        let updated = Array::ALL.into_iter().filter(|&array| array != Array::Grads);
+        Ok(ArrayBytes {
+            grads: bytes(Array::Grads).unwrap_or(0),
+            updated: updated.filter_map(bytes).collect(),
+        })
+    }
+
     pub(crate) fn layout(&self, tensor: &Tensor) -> Layout {
         self.group_layout(self.group_of(tensor))
     }

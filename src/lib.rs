@@ -27,6 +27,7 @@ pub use description::{Description, Group, GroupId, Storage, Tensor, TensorId};
 pub use error::{Error, Result};
 pub use formats::{Format, Precision, Rounding, StateFormat};
 pub use gpu::{BufferRange, Gpu, GpuOptimizer, KernelShape, OnGpu, PendingReport};
+pub use layout::ArrayBytes;
 pub use optimizer::{Backend, FRESH_ROW, Optimizer};
 pub use options::{DynamicScale, LossScale, StepOptions};
 pub use rules::*;

@@ -1,5 +1,6 @@
 //! The `fusestep` command.
 
+mod bench;
 mod device;
 mod replay;
 mod verify;
@@ -26,6 +27,8 @@ struct Arguments {
 enum Command {
     /// List the devices on this machine
     Devices(device::Arguments),
+    /// Time steps, beside the ceiling that memory traffic sets
+    Bench(Box<bench::Arguments>),
     /// Check every rule, feature and format against the f64 reference
     Verify(verify::Arguments),
     /// Run a recorded case, and check the results that it expects
@@ -49,6 +52,7 @@ fn main() -> ExitCode {
     let out = &mut io::stdout();
     let result = match command {
         Command::Devices(arguments) => device::list(&arguments, out),
+        Command::Bench(arguments) => bench::run(&arguments, &device, out),
         Command::Verify(arguments) => verify::run(&arguments, &device, out),
         Command::Replay(arguments) => replay::run(&arguments, &device, out),
     };

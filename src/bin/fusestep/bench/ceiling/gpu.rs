@@ -1,0 +1,236 @@
+//! The ceiling's kernels on a wgpu device.
+
+use std::fmt::Write;
+
+use anyhow::{Result, bail};
+use fusestep::{Gpu, wgpu};
+use wgpu::BufferUsages as Usage;
+use wgpu::util::DeviceExt;
+
+use super::{BLOCK, COPY_BYTES, Ceiling, Traffic, gb_per_s, noise};
+use crate::bench::timing::{buffer, complete, wall_ms};
+
+const SHADER: &str = include_str!("../../../../../shaders/ceiling.wgsl");
+/// Threads in a workgroup, and units for each thread.
+const HARDWARE_SHAPES: &[(u64, u64)] = &[(64, 1), (128, 1), (256, 1), (128, 2), (256, 4), (64, 8)];
+const SOFTWARE_SHAPES: &[(u64, u64)] = &[(8, 32), (8, 512), (32, 64), (256, 16)];
+const MAX_WORKGROUPS: u64 = 65535;
+
+struct Launch {
+    pipeline: wgpu::ComputePipeline,
+    bindings: wgpu::BindGroup,
+    workgroups: u64,
+}
+
+pub struct Kernels {
+    gpu: Gpu,
+    kernels: Vec<(String, Vec<Launch>)>,
+}
+
+/// Returns wgpu's errors, which would otherwise be panics.
+fn scoped<T>(gpu: &Gpu, work: impl FnOnce() -> Result<T>) -> Result<T> {
+    let [outer, inner] = [wgpu::ErrorFilter::Validation, wgpu::ErrorFilter::OutOfMemory]
+        .map(|filter| gpu.device().push_error_scope(filter));
+    let result = work();
+    match [inner.pop(), outer.pop()].into_iter().find_map(pollster::block_on) {
+        Some(error) => bail!("cannot set up the ceiling's kernels: {error}"),
+        None => result,
+    }
+}
+
+fn with_contents(gpu: &Gpu, contents: &[u8], usage: Usage) -> wgpu::Buffer {
+    gpu.device().create_buffer_init(&wgpu::util::BufferInitDescriptor {
+        label: None,
+        contents,
+        usage,
+    })
+}
+
+fn random_buffer(gpu: &Gpu, size: u64) -> Result<wgpu::Buffer> {
+    let noise = with_contents(gpu, &noise(), Usage::COPY_SRC);
+    let filled = buffer(gpu, size, Usage::STORAGE | Usage::COPY_SRC | Usage::COPY_DST);
+    complete(gpu, |encoder| {
+        for at in (0..size).step_by(noise.size() as usize) {
+            encoder.copy_buffer_to_buffer(&noise, 0, &filled, at, noise.size().min(size - at));
+        }
+        Ok(())
+    })?;
+    Ok(filled)
+}
+
+/// The type of `bytes` of an array, and how many units share it if they are less than a word.
+fn word_type(bytes_in_block: u64, unit: u64) -> (&'static str, u64) {
+    match bytes_in_block * unit / BLOCK {
+        16 => ("vec4u", 1),
+        8 => ("vec2u", 1),
+        _ => ("u32", 4 * BLOCK / (bytes_in_block * unit)),
+    }
+}
+
+/// The bindings and forwarders that the shader expects, for units of `unit` elements.
+fn declarations(traffic: &Traffic, unit: u64) -> Result<String> {
+    let grads = word_type(traffic.arrays.grads, unit).0;
+    let mut source = format!(
+        "@group(0) @binding(1) var<storage> grads: array<{grads}>;
+        fn fold(unit: {grads}) -> u32 {{ return dot(unit, {grads}(1u)); }}\n"
+    );
+    let (mut loads, mut stores) = (String::new(), String::new());
+    for (n, &bytes) in (2..).zip(&traffic.arrays.updated) {
+        let (word, shared) = word_type(bytes, unit);
+        writeln!(source, "@group(0) @binding({n}) var<storage, read_write> a{n}: array<{word}>;")?;
+        if shared == 1 {
+            writeln!(loads, "let x{n} = a{n}[at];")?;
+            writeln!(stores, "a{n}[at] = x{n} + key;")?;
+        } else {
+            writeln!(stores, "if at % {shared}u == 0u {{ a{n}[at / {shared}u] += key; }}")?;
+        }
+    }
+    Ok(format!("{source}fn update(at: u32, key: u32) {{\n{loads}{stores}}}\n"))
+}
+
+/// For each window, the shader's `Work` and its count of units.
+fn work(gpu: &Gpu, traffic: &Traffic, window: u64, unit: u64) -> Vec<(wgpu::Buffer, u64)> {
+    let strip = strip(traffic, unit);
+    let in_window = |part: std::ops::Range<u64>| {
+        let mut units = (part.end - part.start).div_ceil(unit);
+        let (mut words, mut covered) = (vec![0], 0);
+        if traffic.mask.is_some() {
+            for run in traffic.visible(part) {
+                covered = covered.max(run.start / unit);
+                for _ in 0..run.end.div_ceil(unit).saturating_sub(covered).div_ceil(strip) {
+                    words.push(covered.min((window / unit).saturating_sub(strip)) as u32);
+                    covered += strip;
+                }
+            }
+            units = (words.len() as u64 - 1) * strip;
+        }
+        words[0] = units as u32;
+        // A binding cannot hold an empty array.
+        words.push(0);
+        (with_contents(gpu, bytemuck::cast_slice(&words), Usage::STORAGE), units)
+    };
+    traffic.parts(window).map(in_window).collect()
+}
+
+/// How many consecutive units one entry in the list of visible ones stands for: a row's worth
+/// where rows are whole units.
+fn strip(traffic: &Traffic, unit: u64) -> u64 {
+    match &traffic.mask {
+        Some(mask) if mask.row_len.is_multiple_of(unit) && mask.row_len <= 1 << 16 => {
+            mask.row_len / unit
+        }
+        _ => 1,
+    }
+}
+
+fn pipeline(gpu: &Gpu, source: String) -> wgpu::ComputePipeline {
+    let source = wgpu::ShaderSource::Wgsl(source.into());
+    let label = Some("fusestep ceiling");
+    gpu.device().create_compute_pipeline(&wgpu::ComputePipelineDescriptor {
+        label,
+        layout: None,
+        module: &gpu.device().create_shader_module(wgpu::ShaderModuleDescriptor { label, source }),
+        entry_point: None,
+        compilation_options: Default::default(),
+        cache: None,
+    })
+}
+
+fn bind<'a>(
+    gpu: &Gpu,
+    pipeline: &wgpu::ComputePipeline,
+    buffers: impl Iterator<Item = &'a wgpu::Buffer>,
+) -> wgpu::BindGroup {
+    let entries: Vec<_> = (0..)
+        .zip(buffers)
+        .map(|(binding, buffer)| wgpu::BindGroupEntry {
+            binding,
+            resource: buffer.as_entire_binding(),
+        })
+        .collect();
+    let layout = &pipeline.get_bind_group_layout(0);
+    gpu.device().create_bind_group(&wgpu::BindGroupDescriptor {
+        label: None,
+        layout,
+        entries: &entries,
+    })
+}
+
+impl Kernels {
+    pub fn new(gpu: &Gpu, traffic: &Traffic) -> Result<Self> {
+        let limits = gpu.device().limits();
+        let binding = limits.max_storage_buffer_binding_size.min(limits.max_buffer_size);
+        let widest = traffic.block_bytes().max().expect("there are gradients");
+        let window = traffic.window(binding / widest * BLOCK, BLOCK);
+        let allocate = |block| scoped(gpu, || random_buffer(gpu, window / BLOCK * block));
+        let arrays = traffic.block_bytes().map(allocate).collect::<Result<Vec<_>>>()?;
+        let shapes = if gpu.is_software() { SOFTWARE_SHAPES } else { HARDWARE_SHAPES };
+        // Every load of the widest array is 16 bytes.
+        let unit = 16 * BLOCK / widest;
+        let (masked, strip) = (traffic.mask.is_some(), strip(traffic, unit));
+        let declarations = declarations(traffic, unit)?;
+        let work = scoped(gpu, || Ok(work(gpu, traffic, window, unit)))?;
+
+        let kernel = |&(threads, rounds): &(u64, u64)| {
+            let mut launches = Vec::new();
+            for updates in traffic.passes() {
+                let constants = format!(
+                    "const THREADS = {threads}u; const ROUNDS = {rounds}u; const STRIP = {strip}u;
+                    const MASKED = {masked}; const UPDATES = {updates};"
+                );
+                let pipeline = pipeline(gpu, [SHADER, &declarations, &constants].concat());
+                launches.extend(work.iter().map(|(work, units)| Launch {
+                    pipeline: pipeline.clone(),
+                    bindings: bind(gpu, &pipeline, std::iter::once(work).chain(&arrays)),
+                    workgroups: units.div_ceil(threads * rounds).max(1),
+                }));
+            }
+            (format!("{threads} threads, {rounds} times {unit} elements each"), launches)
+        };
+        let kernels = scoped(gpu, || Ok(shapes.iter().map(kernel).collect()))?;
+        let ceiling = Self { gpu: gpu.clone(), kernels };
+        // Some drivers compile a pipeline on its first use, so one workgroup of each runs now.
+        for kernel in 0..shapes.len() {
+            ceiling.run(kernel, |_| 1)?;
+        }
+        Ok(ceiling)
+    }
+
+    fn run(&self, kernel: usize, workgroups: impl Fn(&Launch) -> u64) -> Result<()> {
+        complete(&self.gpu, |encoder| {
+            let mut pass = encoder.begin_compute_pass(&Default::default());
+            for launch in &self.kernels[kernel].1 {
+                let (count, rows) =
+                    (workgroups(launch), workgroups(launch).div_ceil(MAX_WORKGROUPS));
+                pass.set_pipeline(&launch.pipeline);
+                pass.set_bind_group(0, &launch.bindings, &[]);
+                pass.dispatch_workgroups(count.div_ceil(rows) as u32, rows as u32, 1);
+            }
+            Ok(())
+        })
+    }
+}
+
+impl Ceiling for Kernels {
+    fn names(&self) -> Vec<String> {
+        self.kernels.iter().map(|(name, _)| name.clone()).collect()
+    }
+
+    fn time(&mut self, kernel: usize) -> Result<f64> {
+        wall_ms(|| self.run(kernel, |launch| launch.workgroups))
+    }
+}
+
+pub fn copy_gb_per_s(gpu: &Gpu) -> Result<f64> {
+    let size = COPY_BYTES.min(gpu.device().limits().max_buffer_size);
+    let source = scoped(gpu, || random_buffer(gpu, size))?;
+    let target = scoped(gpu, || random_buffer(gpu, size))?;
+    // On hardware, one copy is too short to hide the cost of submitting it.
+    let copies = if gpu.is_software() { 1 } else { 16 };
+    gb_per_s(copies * size, || {
+        complete(gpu, |encoder| {
+            (0..copies).for_each(|_| encoder.copy_buffer_to_buffer(&source, 0, &target, 0, size));
+            Ok(())
+        })
+    })
+}

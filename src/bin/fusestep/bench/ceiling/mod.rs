@@ -1,0 +1,110 @@
+//! The ceiling: kernels that move the same bytes as a step, and do no maths.
+//!
+//! They treat all tensors as one, and know the visible rows beforehand, so what a step pays for
+//! tensor boundaries and for reading its mask counts against the step.
+
+pub mod cpu;
+pub mod gpu;
+
+use std::ops::Range;
+
+use anyhow::Result;
+use fusestep::{ArrayBytes, Description, GroupId};
+
+use super::timing;
+use super::workload::Mask;
+
+/// The fewest elements that take whole bytes in every array.
+const BLOCK: u64 = 32;
+/// A larger workload goes over the same memory several times. This is far past any cache.
+const MAX_BYTES: u64 = 1 << 30;
+/// The size of a plain copy's source, and of its target.
+const COPY_BYTES: u64 = 1 << 28;
+
+/// Several kernels for one [`Traffic`].
+pub trait Ceiling {
+    fn names(&self) -> Vec<String>;
+    /// Runs a kernel to completion, and returns its milliseconds.
+    fn time(&mut self, kernel: usize) -> Result<f64>;
+}
+
+/// What a step reads and writes.
+pub struct Traffic {
+    /// For one [`BLOCK`].
+    arrays: ArrayBytes,
+    /// Whether the gradients are read once more, before the update.
+    measures: bool,
+    elements: u64,
+    /// Absent if all rows are visible.
+    mask: Option<Mask>,
+}
+
+impl Traffic {
+    pub fn new(description: &Description, mask: Option<Mask>) -> Result<Self> {
+        Ok(Self {
+            arrays: description.array_bytes(GroupId::default(), BLOCK as u32)?,
+            measures: description.options.measures(),
+            elements: description.elements(),
+            mask: mask.filter(|mask| mask.flags.contains(&0)),
+        })
+    }
+
+    /// Bytes read plus bytes written.
+    pub fn bytes(&self) -> u64 {
+        let reads_of_grads = 1 + u64::from(self.measures);
+        let block =
+            reads_of_grads * self.arrays.grads + 2 * self.arrays.updated.iter().sum::<u64>();
+        let runs = self.visible(0..self.elements);
+        runs.map(|run| run.end - run.start).sum::<u64>() * block / BLOCK
+    }
+
+    /// The bytes of a block in each array, starting with the gradients.
+    fn block_bytes(&self) -> impl Iterator<Item = u64> + Clone {
+        std::iter::once(self.arrays.grads).chain(self.arrays.updated.iter().copied())
+    }
+
+    /// For each pass over memory, whether it updates or only reads the gradients.
+    fn passes(&self) -> &'static [bool] {
+        if self.measures { &[false, true] } else { &[true] }
+    }
+
+    /// How many elements to allocate: a multiple of `unit`, at most about `limit`.
+    fn window(&self, limit: u64, unit: u64) -> u64 {
+        let limit = limit.min(MAX_BYTES / self.block_bytes().sum::<u64>() * BLOCK) / unit * unit;
+        self.elements.div_ceil(self.elements.div_ceil(limit)).next_multiple_of(unit)
+    }
+
+    /// Cuts the elements into parts of `len`.
+    fn parts(&self, len: u64) -> impl Iterator<Item = Range<u64>> {
+        (0..self.elements).step_by(len as usize).map(move |at| at..self.elements.min(at + len))
+    }
+
+    /// The runs of visible elements in `part`, counted from its start.
+    fn visible(&self, part: Range<u64>) -> impl Iterator<Item = Range<u64>> {
+        let (flags, row_len) = match &self.mask {
+            Some(Mask { flags, row_len }) => (&flags[..], *row_len),
+            None => (&[1][..], self.elements),
+        };
+        let mut row = part.start / row_len;
+        let flags = &flags[row as usize..part.end.div_ceil(row_len) as usize];
+        flags.chunk_by(|a, b| a == b).filter_map(move |alike| {
+            let start = (row * row_len).max(part.start);
+            row += alike.len() as u64;
+            let end = (row * row_len).min(part.end);
+            (alike[0] != 0).then_some(start - part.start..end - part.start)
+        })
+    }
+}
+
+/// Random bytes to fill memory with, since some hardware moves zeros faster.
+fn noise() -> Vec<u8> {
+    let mut bytes = vec![0; 1 << 20];
+    fastrand::Rng::with_seed(3).fill(&mut bytes);
+    bytes
+}
+
+/// The bandwidth of `copy`, which copies `bytes`: read plus written.
+fn gb_per_s(bytes: u64, mut copy: impl FnMut() -> Result<()>) -> Result<f64> {
+    let samples = timing::interleave(&[()], 0.05, |()| timing::wall_ms(&mut copy))?;
+    Ok(2.0 * bytes as f64 / samples[0].median() / 1e6)
+}

@@ -1,0 +1,108 @@
+//! `fusestep bench`: checks a result, then times steps beside their ceiling.
+
+mod arguments;
+mod case;
+mod ceiling;
+mod chart;
+mod measure;
+mod model;
+mod table;
+mod timing;
+mod workload;
+
+use std::io::{self, Write};
+use std::path::Path;
+
+use anyhow::{Context, Result, ensure};
+use fusestep::KernelShape;
+use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+
+use crate::device::{Choice, Device};
+pub use arguments::Arguments;
+use measure::{Bench, Record};
+use table::Table;
+
+pub fn run(arguments: &Arguments, choice: &Choice, out: &mut impl Write) -> Result<()> {
+    let workloads = arguments.workloads()?;
+    if let Some(path) = &arguments.chart {
+        let folder = path.parent().filter(|folder| *folder != Path::new(""));
+        ensure!(folder.is_none_or(Path::is_dir), "the folder for the chart {path:?} is missing");
+    }
+    let device = choice.open_for_speed()?;
+    let cases = arguments.cases(&workloads, &shapes(arguments, &device)?);
+    ensure!(!cases.is_empty(), "none of these rules can keep its state in that format");
+    if cfg!(debug_assertions) {
+        writeln!(io::stderr(), "This is a debug build. For real figures, build with --release.")?;
+    }
+
+    let style = ProgressStyle::with_template("{bar:24} {pos}/{len} {elapsed} {wide_msg}")?;
+    let progress = ProgressBar::new(cases.len() as u64)
+        .with_style(style)
+        .with_finish(ProgressFinish::AndClear);
+    let mut bench = Bench::new(&device, arguments.seconds());
+    let mut table = Table::new(&cases, arguments.json);
+    let mut records = Vec::new();
+    for case in &cases {
+        progress.set_message(case.to_string());
+        let record = bench.measure(case).with_context(|| case.to_string())?;
+        if !arguments.all {
+            progress.suspend(|| table.write(&record, out))?;
+        }
+        records.push(record);
+        progress.inc(1);
+    }
+    drop(progress);
+
+    if let Some(path) = &arguments.chart {
+        std::fs::write(path, chart::draw(&records)?)
+            .with_context(|| format!("cannot write the chart {path:?}"))?;
+    }
+    if arguments.all {
+        records.sort_by(|a, b| a.ceiling_share.total_cmp(&b.ceiling_share));
+        records.iter().try_for_each(|record| table.write(record, out))?;
+    }
+    if let Some(shape) = fastest_shape(&records).filter(|_| arguments.tune) {
+        let advice = format!(
+            "Fastest: --shape {}, or `gpu.with_shape({shape:?})` in the library.",
+            case::shape_name(shape)
+        );
+        match arguments.json {
+            true => writeln!(io::stderr(), "{advice}")?,
+            false => writeln!(out, "\n{advice}")?,
+        }
+    }
+    Ok(())
+}
+
+/// The kernel shapes to time. The CPU path has none.
+fn shapes(arguments: &Arguments, device: &Device) -> Result<Vec<Option<KernelShape>>> {
+    let Device::Gpu(gpu) = device else {
+        ensure!(
+            !arguments.tune && arguments.shape.is_none(),
+            "the CPU path has no kernel shape; choose `--device gpu` or `--device software`"
+        );
+        return Ok(vec![None]);
+    };
+    let first = arguments.shape.unwrap_or(gpu.shape());
+    let mut shapes = vec![Some(first)];
+    if arguments.tune {
+        let (threads, rounds): (_, &[u32]) = match gpu.is_software() {
+            true => ([8, 32, 128], &[4, 16, 32]),
+            false => ([64, 128, 256], &[1, 2, 4, 8]),
+        };
+        let grid = threads
+            .into_iter()
+            .flat_map(|threads| rounds.iter().map(move |&rounds| KernelShape { threads, rounds }));
+        shapes.extend(grid.filter(|&shape| shape != first).map(Some));
+    }
+    Ok(shapes)
+}
+
+/// The shape whose times have the lowest product, so that every workload counts equally.
+fn fastest_shape(records: &[Record]) -> Option<KernelShape> {
+    let cost = |shape: &KernelShape| -> f64 {
+        let with_shape = records.iter().filter(|record| record.case.shape == Some(*shape));
+        with_shape.map(|record| record.median_ms.ln()).sum()
+    };
+    records.iter().filter_map(|record| record.case.shape).min_by(|a, b| cost(a).total_cmp(&cost(b)))
+}

@@ -1,0 +1,89 @@
+//! Prints records as they come: as a table, or as JSON.
+
+use std::io::Write;
+
+use anyhow::Result;
+
+use super::case::{Case, shape_name};
+use super::measure::Record;
+
+/// A heading, whether only a wgpu device has the column, and its cell.
+type Figure = (&'static str, bool, fn(&Record) -> String);
+
+const FIGURES: [Figure; 10] = [
+    ("params", false, |record| with_prefix(record.params as f64)),
+    ("step ms", false, |record| digits(record.median_ms)),
+    ("spread", false, |record| {
+        let [low, high] = record.quartiles_ms;
+        format!("±{:.0}%", 50.0 * (high - low) / record.median_ms)
+    }),
+    ("device ms", true, |record| record.gpu_ms.map_or("-".into(), digits)),
+    ("params/s", false, |record| with_prefix(record.params_per_s)),
+    ("  GB/s", false, |record| digits(record.gb_per_s)),
+    ("ceiling ms", false, |record| digits(record.ceiling_ms)),
+    ("share", false, |record| format!("{:.0}%", 100.0 * record.ceiling_share)),
+    ("B/param", false, |record| format!("{:.2}", record.bytes_per_param)),
+    ("dispatches", true, |record| record.dispatches.to_string()),
+];
+const LABELS: [&str; 4] = ["rule", "mode", "tensors", "shape"];
+
+/// Three significant digits, as far as five decimals allow.
+fn digits(value: f64) -> String {
+    format!("{value:.*}", (2.0 - value.log10().floor()).clamp(0.0, 5.0) as usize)
+}
+
+/// Such as `16.8M`.
+pub fn with_prefix(value: f64) -> String {
+    let power = (value.log10() / 3.0).clamp(0.0, 4.0) as usize;
+    let scaled = digits(value / 1e3_f64.powi(power as i32));
+    format!("{}{}", scaled.parse::<f64>().unwrap_or(value), ["", "k", "M", "G", "T"][power])
+}
+
+fn labels(case: &Case) -> Vec<String> {
+    let always =
+        [case.rule().into(), case.features(), case.workload.name.escape_debug().to_string()];
+    always.into_iter().chain(case.shape.map(shape_name)).collect()
+}
+
+pub struct Table {
+    json: bool,
+    label_widths: [usize; LABELS.len()],
+    has_heading: bool,
+}
+
+impl Table {
+    pub fn new(cases: &[Case], json: bool) -> Self {
+        let mut label_widths = LABELS.map(str::len);
+        for case in cases {
+            for (width, label) in label_widths.iter_mut().zip(labels(case)) {
+                // A formatter panics on a width past 16 bits.
+                *width = label.chars().count().clamp(*width, 80);
+            }
+        }
+        Self { json, label_widths, has_heading: false }
+    }
+
+    pub fn write(&mut self, record: &Record, out: &mut impl Write) -> Result<()> {
+        if self.json {
+            return Ok(writeln!(out, "{}", serde_json::to_string(record)?)?);
+        }
+        let labels = labels(&record.case);
+        let on_wgpu = record.case.shape.is_some();
+        let line = |label: &dyn Fn(usize) -> String, figure: &dyn Fn(&Figure) -> String| {
+            let left =
+                (0..labels.len()).map(|at| format!("{:1$}", label(at), self.label_widths[at]));
+            let shown = FIGURES.iter().filter(|(_, needs_wgpu, _)| on_wgpu || !needs_wgpu);
+            let right = shown.map(|column| format!("{:>1$}", figure(column), column.0.len()));
+            left.chain(right).collect::<Vec<_>>().join("  ")
+        };
+        if !self.has_heading {
+            writeln!(out, "Device {}", record.device)?;
+            let copy = digits(record.copy_gb_per_s);
+            writeln!(out, "A plain copy moves {copy} GB/s, counting bytes read and written.\n")?;
+            writeln!(out, "{}", line(&|at| LABELS[at].into(), &|column| column.0.into()))?;
+        }
+        writeln!(out, "{}", line(&|at| labels[at].clone(), &|column| column.2(record)))?;
+        self.has_heading = true;
+        Ok(())
+    }
+}
