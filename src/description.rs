@@ -132,6 +132,14 @@ impl Tensor {
         }
     }
 
+    pub(crate) fn check_column_rates(&self, factors: &[f32]) -> Result<()> {
+        self.check_len("column rates", self.row_len(), factors.len() as u64)?;
+        factors
+            .iter()
+            .try_for_each(|&factor| check::factor("column_rates", factor.into()))
+            .map_err(|problem| problem.of(format!("tensor {:?}", self.name)))
+    }
+
     fn check(&self) -> Result<()> {
         let Self { name, shape, .. } = self;
         limits::check(name.len() as u64, limits::MAX_NAME_BYTES, || {

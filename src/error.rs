@@ -87,6 +87,33 @@ pub enum Error {
         /// What wgpu said.
         cause: String,
     },
+    /// A file or a writer failed.
+    #[error("cannot {what}: {cause}")]
+    Io {
+        /// The operation, with its path.
+        what: String,
+        /// What the system said.
+        cause: std::io::Error,
+    },
+    /// A checkpoint that is truncated, corrupted or malformed.
+    #[error("unusable checkpoint: {0}")]
+    InvalidCheckpoint(String),
+    /// A checkpoint from a later release.
+    #[error("the checkpoint has format version {version}, and this fusestep reads up to {known}")]
+    NewerCheckpoint {
+        /// The file's version.
+        version: u32,
+        /// The newest that this release reads.
+        known: u32,
+    },
+    /// A sound checkpoint that does not suit the optimizer.
+    #[error("cannot load the checkpoint: tensor {tensor:?} {problem}")]
+    CheckpointMismatch {
+        /// The tensor's name.
+        tensor: String,
+        /// How the two differ, and how to mend it.
+        problem: String,
+    },
     /// A replay case that cannot be used.
     #[error("unusable case: {0}")]
     InvalidCase(String),

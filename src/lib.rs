@@ -2,6 +2,7 @@
 #![warn(missing_docs)]
 
 mod check;
+mod checkpoint;
 mod compare;
 mod control;
 mod cpu;
@@ -20,6 +21,7 @@ mod schedule;
 mod transfer;
 pub mod verify;
 
+pub use checkpoint::{Checkpoint, LoadOptions, Progress, SavedTensor, Weights};
 pub use compare::{Comparison, Difference, compare, compare_async};
 pub use control::Report;
 pub use cpu::{CpuOptimizer, Element, Lent, OnCpu, Reference};

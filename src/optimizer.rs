@@ -143,13 +143,12 @@ impl<B: Backend> Optimizer<B> {
         let old = *description.group(id)?;
         let new = Group { rule: rule.into(), ..old };
         description.check_group(id, &new)?;
-        let state = |group: &Group| (group.rule.name(), group.rule.state_names());
-        let label = |group: &Group| {
-            let names: Vec<_> = group.rule.state_names().into_iter().flatten().collect();
-            format!("{} with state {names:?}", group.rule.name())
-        };
-        if state(&new) != state(&old) {
-            let problem = format!("cannot change from {} to {}", label(&old), label(&new));
+        if (new.rule.name(), new.rule.state_names()) != (old.rule.name(), old.rule.state_names()) {
+            let problem = format!(
+                "cannot change from {} to {}",
+                old.rule.state_label(),
+                new.rule.state_label()
+            );
             return check::that("rule", false, problem)
                 .map_err(|problem| problem.of(description.group_label(id)));
         }
@@ -198,11 +197,7 @@ impl<B: Backend> Optimizer<B> {
     pub fn set_column_rates(&mut self, id: TensorId, factors: Option<&[f32]>) -> Result<()> {
         let tensor = self.description().tensor(id)?;
         if let Some(factors) = factors {
-            tensor.check_len("column rates", tensor.row_len(), factors.len() as u64)?;
-            factors
-                .iter()
-                .try_for_each(|&factor| check::factor("column_rates", factor.into()))
-                .map_err(|problem| problem.of(format!("tensor {:?}", tensor.name)))?;
+            tensor.check_column_rates(factors)?;
         }
         if self.setup.column_rates[id.0].as_deref() != factors {
             self.setup.column_rates[id.0] = factors.map(<[f32]>::to_vec);

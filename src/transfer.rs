@@ -7,7 +7,7 @@ use crate::formats::noise::Draw;
 use crate::formats::{by_format, weights::full_weight};
 use crate::layout::{Array, Coding, Span};
 use crate::optimizer::block_on;
-use crate::{Backend, Error, Format, Optimizer, Result, Tensor, TensorId};
+use crate::{Backend, Description, Error, Format, Optimizer, Result, Tensor, TensorId};
 
 /// Conversions work on this many elements at a time, which bounds their scratch memory.
 const PIECE: u64 = 1 << 22;
@@ -35,6 +35,10 @@ impl Span {
         Span { array, ..self.clone() }
     }
 
+    pub(crate) fn len(&self) -> usize {
+        self.indices().len()
+    }
+
     fn indices(&self) -> std::ops::Range<usize> {
         self.elements.start as usize..self.elements.end as usize
     }
@@ -46,9 +50,16 @@ fn zeros(tensor: &Tensor) -> Result<Vec<f32>> {
     values.ok_or_else(|| Error::OutOfMemory { what: format!("a copy of tensor {:?}", tensor.name) })
 }
 
-/// Checks that there is a value for every element, from `low` to `high`.
-fn check_values(tensor: &Tensor, what: &str, values: &[f32], low: f32, high: f32) -> Result<()> {
-    tensor.check_len("values", tensor.elements(), values.len() as u64)?;
+/// Checks that there is a value for every element of `span`, from `low` to `high`.
+fn check_values(
+    tensor: &Tensor,
+    span: &Span,
+    what: &str,
+    values: &[f32],
+    low: f32,
+    high: f32,
+) -> Result<()> {
+    tensor.check_len("values", span.elements.end - span.elements.start, values.len() as u64)?;
     let fits = |value: &f32| (*value >= low) & (*value <= high);
     // Without an early exit the common case vectorises.
     if values.iter().fold(true, |all, value| all & fits(value)) {
@@ -56,9 +67,46 @@ fn check_values(tensor: &Tensor, what: &str, values: &[f32], low: f32, high: f32
     }
     let index = values.iter().take_while(|value| fits(value)).count();
     Err(tensor.invalid(format!(
-        "{what}[{index}] is {:?}, but must be from {low:?} to {high:?}",
+        "{what}[{}] is {:?}, but must be from {low:?} to {high:?}",
+        span.elements.start + index as u64,
         values[index]
     )))
+}
+
+pub(crate) fn check_weights(description: &Description, span: &Span, values: &[f32]) -> Result<()> {
+    let tensor = &description.tensors[span.tensor.0];
+    let high = description.group_of(tensor).precision.params.max();
+    check_values(tensor, span, "weights", values, -high, high)
+}
+
+/// Arrays that the rule lacks are ignored.
+pub(crate) fn check_state(
+    description: &Description,
+    span: &Span,
+    values: [&[f32]; 3],
+) -> Result<()> {
+    let tensor = &description.tensors[span.tensor.0];
+    let layout = description.layout(tensor);
+    for (slot, name) in description.group_of(tensor).rule.state_names().into_iter().enumerate() {
+        let Some(name) = name else { continue };
+        let high = match layout[Array::STATE[slot]] {
+            Some(Coding::Float(format)) => format.max(),
+            _ => f32::MAX,
+        };
+        // Sums of squares, unlike the other arrays, cannot be negative.
+        let low = if slot == 1 || name.ends_with("_sq") { 0.0 } else { -high };
+        check_values(tensor, span, name, values[slot], low, high)?;
+    }
+    Ok(())
+}
+
+/// Replaces each master weight that no longer rounds to the `stored` weight by that weight.
+pub(crate) fn drop_stale_masters(format: Format, stored: &[u8], masters: &mut [f32]) {
+    by_format!(format, Codec => {
+        for (master, stored) in masters.iter_mut().zip(stored.as_chunks().0) {
+            *master = full_weight::<Codec>(u16::from_le_bytes(*stored), *master);
+        }
+    }, _ => {});
 }
 
 impl<B: Backend> Optimizer<B> {
@@ -67,7 +115,7 @@ impl<B: Backend> Optimizer<B> {
     pub fn write_weights(&mut self, id: TensorId, values: &[f32]) -> Result<()> {
         let tensor = self.description().tensor(id)?;
         let precision = self.description().group_of(tensor).precision;
-        check_values(tensor, "weights", values, -precision.params.max(), precision.params.max())?;
+        check_weights(self.description(), &self.description().whole(id, Array::Weights), values)?;
         self.write_floats(id, Array::Weights, values)?;
         if precision.has_master() {
             self.write_floats(id, Array::Master, values)?;
@@ -97,31 +145,13 @@ impl<B: Backend> Optimizer<B> {
                 tensor.invalid(format!("its state has the arrays {expected:?}, but got {given:?}"))
             );
         }
-        let layout = description.layout(tensor);
-        let [first, second, third] =
-            names.map(|name| name.map_or(&[][..], |name| &state.arrays[name]));
-        for (slot, name) in names.into_iter().enumerate() {
-            // Sums of squares, unlike the other arrays, cannot be negative.
-            let is_square = slot == 1 || name.is_some_and(|name| name.ends_with("_sq"));
-            let high = match layout[Array::STATE[slot]] {
-                Some(Coding::Float(format)) => format.max(),
-                _ => f32::MAX,
-            };
-            if let Some(name) = name {
-                check_values(
-                    tensor,
-                    name,
-                    &state.arrays[name],
-                    if is_square { 0.0 } else { -high },
-                    high,
-                )?;
-            }
-        }
+        let values = names.map(|name| name.map_or(&[][..], |name| &state.arrays[name]));
+        check_state(description, &description.whole(id, Array::First), values)?;
 
         self.backend.write_counts(id.0, &[state.step])?;
         for span in description.whole(id, Array::First).pieces() {
             let part = |values| <[f32]>::get(values, span.indices()).unwrap_or_default();
-            self.write_state_span(&span, [first, second, third].map(part))?;
+            self.write_state_span(&span, values.map(part))?;
         }
         Ok(())
     }
@@ -203,10 +233,7 @@ impl<B: Backend> Optimizer<B> {
         let mut values = self.read_floats(id, Array::Master).await?;
         for span in self.description().whole(id, Array::Weights).pieces() {
             let stored = self.read_bytes(&span).await?;
-            let pairs = values[span.indices()].iter_mut().zip(stored.as_chunks().0);
-            by_format!(precision.params, Codec => {
-                pairs.for_each(|(value, stored)| *value = full_weight::<Codec>(u16::from_le_bytes(*stored), *value));
-            }, _ => {});
+            drop_stale_masters(precision.params, &stored, &mut values[span.indices()]);
         }
         Ok(values)
     }
@@ -258,7 +285,7 @@ impl<B: Backend> Optimizer<B> {
             for (values, decoded) in
                 values.iter_mut().zip(decoded).filter(|(values, _)| !values.is_empty())
             {
-                values[span.indices()].copy_from_slice(&decoded[..span.indices().len()]);
+                values[span.indices()].copy_from_slice(&decoded[..span.len()]);
             }
         }
         let names = description.group_of(tensor).rule.state_names();
@@ -318,7 +345,7 @@ pub(crate) fn decode_int8(codes: Moments<&[u8]>, scales: &[u8]) -> [Vec<f32>; 2]
     [first, second]
 }
 
-impl crate::Description {
+impl Description {
     pub(crate) fn check_average(&self, id: TensorId) -> Result<()> {
         let tensor = self.tensor(id)?;
         match self.options.ema_decay {

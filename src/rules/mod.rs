@@ -209,6 +209,12 @@ impl Rule {
         std::array::from_fn(|slot| names[slot].filter(|_| keeps[slot]))
     }
 
+    /// The rule's name and its arrays. Rules with equal labels can take over each other's state.
+    pub(crate) fn state_label(&self) -> String {
+        let names: Vec<_> = self.state_names().into_iter().flatten().collect();
+        format!("{} with state {names:?}", self.name())
+    }
+
     /// Whether these options can keep their state in `format`.
     pub fn supports(&self, format: StateFormat) -> bool {
         format <= self.spec().narrowest
