@@ -1,5 +1,6 @@
 //! All integration tests, one module per promise.
 
+mod checkpoints;
 mod replay;
 mod support;
 mod verification;

@@ -1,0 +1,253 @@
+//! A resumed run is the unbroken one.
+
+use super::*;
+use crate::support::{gpu, gpu_with, on_both};
+
+const HALF: u32 = 5;
+
+fn resumes_exactly<B: Backend>(
+    new: impl Fn(Description) -> Result<Optimizer<B>>,
+    description: Description,
+) {
+    let mut unbroken = trained(new(description.clone()), HALF);
+    let mut resumed = loaded(new(description.clone()), &saved(&unbroken));
+    train(&mut unbroken, HALF..2 * HALF);
+    train(&mut resumed, HALF..2 * HALF);
+    assert!(contents(&resumed) == contents(&unbroken), "{description:?}");
+    assert_eq!(resumed.report().unwrap(), unbroken.report().unwrap());
+    assert!(saved(&resumed) == saved(&unbroken), "{description:?}");
+}
+
+#[test]
+fn every_rule_in_every_format_resumes_exactly_on_the_cpu() {
+    for rule in Rule::variants() {
+        for params in [Format::F32, Format::Bf16, Format::F16] {
+            for state in [StateFormat::F32, StateFormat::Bf16, StateFormat::Int8] {
+                for master_weights in [false, true].into_iter().filter(|_| rule.supports(state)) {
+                    let precision =
+                        Precision { params, grads: params, state, master_weights, ..MASTER };
+                    let group = Group::new(rule.with_lr(0.01)).precision(precision);
+                    resumes_exactly(CpuOptimizer::new, describe(group, training()));
+                }
+            }
+        }
+    }
+}
+
+#[test]
+fn every_verified_rule_and_format_resumes_exactly_on_the_gpu() {
+    for check in verify::checks() {
+        let new = |description| GpuOptimizer::new(gpu(), description);
+        resumes_exactly(new, describe(check.group, check.options));
+    }
+}
+
+#[test]
+fn a_run_moves_from_the_gpu_to_the_cpu_and_back() {
+    for check in verify::checks() {
+        let on_gpu = || GpuOptimizer::new(gpu(), check.description());
+        let first = trained(on_gpu(), HALF);
+        let mut second = loaded(CpuOptimizer::new(check.description()), &saved(&first));
+        assert!(saved(&second) == saved(&first), "{}", check.name());
+        train(&mut second, HALF..2 * HALF);
+        let mut third = loaded(on_gpu(), &saved(&second));
+        train(&mut third, 2 * HALF..3 * HALF);
+        let reference = trained(Reference::new(check.description()), 3 * HALF);
+        let comparison = compare(&third, &reference).unwrap();
+        assert!(comparison.passed(), "{}: {comparison}", check.name());
+    }
+}
+
+#[test]
+fn limits_and_layout_leave_no_trace_in_the_file() {
+    let small = wgpu::Limits { max_storage_buffer_binding_size: 4096, ..Default::default() };
+    let mut description = describe(adamw(Precision::COMPACT), training());
+    description.add_tensor(Tensor::new("split", [9001]));
+    let original = trained(CpuOptimizer::new(description.clone()), HALF);
+    let split = loaded(GpuOptimizer::new(&gpu_with(small), description), &saved(&original));
+    assert!(split.weight_ranges(id(&split, "split")).unwrap().len() > 1);
+    assert!(saved(&split) == saved(&original));
+}
+
+/// Names that look like keys, in two groups.
+fn awkward(reversed: bool, lr: f64) -> Description {
+    let mut groups = [
+        (Rule::from(Adam { lr, ..Adam::default() }), ["__metadata__", "w", "exp_avg/w", ""]),
+        (Rule::from(Lion { lr, ..Lion::default() }), ["checksum", "manifest", "step/w", "\"\n\\é"]),
+    ];
+    if reversed {
+        groups.reverse();
+    }
+    let mut description = Description::new(groups[0].0);
+    let ids = [GroupId::default(), description.add_group(groups[1].0)];
+    for (group, (_, names)) in ids.into_iter().zip(groups) {
+        for name in names {
+            description.add_tensor(Tensor::new(name, [2, 3]).group(group));
+        }
+    }
+    description
+}
+
+on_both! {
+    fn tensors_and_groups_are_matched_by_name_and_take_the_saved_options(new) {
+        let mut original = trained(new(awkward(false, 0.01)), 2);
+        original.set_frozen(id(&original, "w"), true).unwrap();
+        original.set_column_rates(id(&original, "step/w"), Some(&[0.0, 0.5, 2.0])).unwrap();
+        original.set_options(StepOptions { lr_scale: 0.5, ..StepOptions::default() }).unwrap();
+        // It has stepped, so whatever it has cached must go.
+        let mut resumed = loaded(Ok(trained(new(awkward(true, 0.5)), 4)), &saved(&original));
+        train(&mut original, 2..4);
+        train(&mut resumed, 2..4);
+        assert_eq!(contents(&resumed), contents(&original));
+    }
+
+    fn options_can_be_kept(new) {
+        let original = trained(new(describe(adamw(MASTER), training())), HALF);
+        let own = StepOptions { loss_scale: Some(LossScale::Fixed(8.0)), ..training() };
+        let description = describe(Group::new(AdamW::default()).precision(MASTER), own);
+        let mut tuned = new(description.clone()).unwrap();
+        let keep = LoadOptions { keep_options: true, ..LoadOptions::default() };
+        load_with(&mut tuned, &saved(&original), keep).unwrap();
+        assert_eq!(tuned.description(), &description);
+        let mut expected = contents(&original);
+        expected.insert("loss scale".into(), vec![8_f32.to_bits()]);
+        assert_eq!(contents(&tuned), expected);
+    }
+
+    fn an_average_that_has_not_started_stays_so(new) {
+        let description = describe(adamw(MASTER), training());
+        let mut original = new(description.clone()).unwrap();
+        let mut resumed = loaded(Ok(trained(new(description), HALF)), &saved(&original));
+        train(&mut original, 0..3);
+        train(&mut resumed, 0..3);
+        assert_eq!(contents(&resumed), contents(&original));
+    }
+
+    fn weights_can_be_left_out(new) {
+        let description = describe(adamw(Precision::BF16), training());
+        let original = trained(new(description.clone()), HALF);
+        let bytes = saved_with(&original, Weights::None);
+        let mut resumed = new(description.clone()).unwrap();
+        refused(&mut resumed, &bytes, "without its weights");
+        for (id, _) in description.tensors() {
+            resumed.write_weights(id, &original.read_weights(id).unwrap()).unwrap();
+        }
+        let state_only = LoadOptions { weights: Weights::None, ..LoadOptions::default() };
+        load_with(&mut resumed, &bytes, state_only).unwrap();
+        assert_eq!(contents(&resumed), contents(&original));
+    }
+
+    fn a_mismatch_names_its_cause_and_changes_nothing(new) {
+        let file = |rule: Rule, tensors: &[(&str, [usize; 2])]| {
+            let mut description = Description::new(rule);
+            for (name, shape) in tensors {
+                description.add_tensor(Tensor::new(*name, shape));
+            }
+            description
+        };
+        let (adam, a, b) = (Rule::from(Adam::default()), ("a", [2, 3]), ("b", [2, 3]));
+        let mut optimizer = trained(new(file(adam, &[a, b])), 1);
+        let amsgrad = Adam { amsgrad: true, ..Adam::default() };
+        let mut two_groups = file(adam, &[a]);
+        let other = two_groups.add_group(adam.with_lr(0.5));
+        two_groups.add_tensor(Tensor::new(b.0, b.1).group(other));
+        for (description, cause) in [
+            (file(AdamW::default().into(), &[a, b]), "the rule adamw"),
+            (file(amsgrad.into(), &[a, b]), "max_exp_avg_sq"),
+            (file(adam, &[a]), "\"b\" is not in the checkpoint"),
+            (file(adam, &[a, b, ("c", [1, 1])]), "\"c\" is in the checkpoint"),
+            (file(adam, &[a, ("b", [3, 2])]), "shape [3, 2]"),
+            (two_groups, "shares a group"),
+        ] {
+            let bytes = saved(&trained(CpuOptimizer::new(description), 3));
+            let error = refused(&mut optimizer, &bytes, cause);
+            assert!(matches!(error, Error::CheckpointMismatch { .. }), "{error}");
+        }
+    }
+}
+
+#[test]
+fn a_checkpoint_describes_its_resized_tensors() {
+    let mut original = trained(CpuOptimizer::new(describe(adamw(MASTER), training())), HALF);
+    original.resize_rows(&[id(&original, "matrix")], &[2, FRESH_ROW, 0, 0, 1]).unwrap();
+    let checkpoint = Checkpoint::from_bytes(saved(&original)).unwrap();
+    assert_eq!(checkpoint.description(), original.description());
+    let description = checkpoint.description().clone();
+    let mut resumed = loaded(CpuOptimizer::new(description), checkpoint.as_bytes());
+    train(&mut original, HALF..2 * HALF);
+    train(&mut resumed, HALF..2 * HALF);
+    assert_eq!(contents(&resumed), contents(&original));
+}
+
+fn borrowed() -> (Description, TensorId) {
+    let mut description = Description::new(adamw(MASTER));
+    let id = description.add_tensor(Tensor::new("w", [3]).storage(Storage::Borrowed));
+    (description, id)
+}
+
+#[test]
+fn borrowed_weights_stay_with_the_caller_and_keep_their_master_copy() {
+    let (description, id) = borrowed();
+    let step = |optimizer: &mut CpuOptimizer, weights: &mut [half::bf16; 3]| {
+        let mut grads = [half::bf16::ONE; 3];
+        optimizer.step_lent([Lent::new(id).weights(weights).grads(&mut grads)]).unwrap();
+    };
+    let mut original = CpuOptimizer::new(description.clone()).unwrap();
+    let mut weights = [1.0, 20.0, 300.0].map(half::bf16::from_f32);
+    (0..3).for_each(|_| step(&mut original, &mut weights));
+    assert!(
+        original.save_to(Vec::new(), Weights::All).unwrap_err().to_string().contains("borrowed")
+    );
+    let mut resumed = loaded(CpuOptimizer::new(description), &saved(&original));
+    let mut kept = weights;
+    step(&mut original, &mut weights);
+    step(&mut resumed, &mut kept);
+    assert_eq!((kept, saved(&resumed)), (weights, saved(&original)));
+}
+
+#[test]
+fn borrowed_buffers_are_saved_on_request_and_a_stale_master_stays_stale() {
+    use wgpu::BufferUsages as Usage;
+    let (description, id) = borrowed();
+    let lend = |usage| {
+        let descriptor =
+            wgpu::BufferDescriptor { label: None, size: 8, usage, mapped_at_creation: false };
+        let buffer = gpu().device().create_buffer(&descriptor);
+        let mut optimizer = GpuOptimizer::new(gpu(), description.clone()).unwrap();
+        optimizer.bind_weights(id, BufferRange::new(&buffer, 0, 6)).unwrap();
+        (optimizer, buffer)
+    };
+    let usage = Usage::STORAGE | Usage::COPY_SRC | Usage::COPY_DST;
+    let (mut original, buffer) = lend(usage);
+    original.write_weights(id, &[1.001, 2.001, 3.001]).unwrap();
+    gpu().queue().write_buffer(&buffer, 0, bytemuck::cast_slice(&[half::bf16::ONE; 2]));
+    let (bytes, expected) = (saved_with(&original, Weights::All), [1.001, 1.0, 3.001]);
+
+    let all = LoadOptions { weights: Weights::All, ..LoadOptions::default() };
+    let mut resumed = lend(usage).0;
+    load_with(&mut resumed, &bytes, all).unwrap();
+    assert_eq!(resumed.read_weights(id).unwrap(), expected);
+    let error = load_with(&mut lend(Usage::STORAGE | Usage::COPY_SRC).0, &bytes, all).unwrap_err();
+    assert!(error.to_string().contains("COPY_DST"), "{error}");
+
+    let mut wide = Description::new(adamw(Precision::default()));
+    wide.add_tensor(Tensor::new("w", [3]));
+    assert_eq!(loaded(CpuOptimizer::new(wide), &bytes).read_weights(id).unwrap(), expected);
+}
+
+/// The fixture has every kind of array, and its JSON twin the `contents` when it was saved.
+/// Neither may ever be regenerated.
+#[test]
+fn version_1_still_loads() {
+    let checkpoint = Checkpoint::open("tests/fixtures/version-1.safetensors").unwrap();
+    assert_eq!((checkpoint.version(), checkpoint.options()), (1, Some(training())));
+    let saved = |name| checkpoint.tensors().find(|(tensor, _)| tensor.name == name).unwrap().1;
+    assert!(saved("odd").frozen && !saved("sgd").frozen);
+    assert_eq!(saved("sgd").column_rates, Some(vec![0.5, 2.0]));
+
+    let description = checkpoint.description().clone();
+    let optimizer = loaded(CpuOptimizer::new(description), checkpoint.as_bytes());
+    let expected: BTreeMap<String, Vec<u32>> =
+        serde_json::from_str(include_str!("../../fixtures/version-1.json")).unwrap();
+    assert_eq!(contents(&optimizer), expected);
+}
