@@ -37,3 +37,7 @@ pub use schedule::{Decay, Schedule};
 pub use transfer::State;
 /// The versions of these crates that this one's interface uses.
 pub use {half, wgpu};
+
+#[cfg(doctest)]
+#[doc = include_str!("../docs/browser.md")]
+mod browser {}

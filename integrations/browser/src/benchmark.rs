@@ -57,7 +57,8 @@ impl Workload {
         times.sort_by(f64::total_cmp);
         let median = times[BATCHES / 2];
         let rate = (self.tensors * self.elements) as f64 / median / 1e3;
-        Ok(format!("{median:.3} ms a step, {rate:.0} million parameters a second"))
+        let decimals = if median < 10.0 { 3 } else { 0 };
+        Ok(format!("{median:.decimals$} ms a step, {rate:.0} million parameters a second"))
     }
 
     async fn optimizer(self, gpu: &Gpu) -> Result<GpuOptimizer> {

@@ -2,8 +2,8 @@
 
 use anyhow::{Result, ensure};
 use fusestep::{
-    BufferRange, Description, FRESH_ROW, Gpu, GpuOptimizer, PendingReport, Precision, Report, Sgd,
-    Tensor,
+    BufferRange, Checkpoint, Description, FRESH_ROW, Gpu, GpuOptimizer, LoadOptions, PendingReport,
+    Precision, Report, Sgd, Tensor, Weights,
 };
 
 use crate::borrowed::storage;
@@ -21,20 +21,38 @@ pub async fn frozen(gpu: &Gpu) -> Result<String> {
     pair.judge().await
 }
 
-pub async fn resize(gpu: &Gpu) -> Result<String> {
+pub async fn resize(gpu: &Gpu, precision: Precision) -> Result<String> {
     let kept = (0..Pair::ROWS as u32).rev().step_by(2);
     let origins: Vec<u32> = kept.clone().chain([FRESH_ROW; 3]).chain(kept).collect();
-    let range = upload(gpu, &origins);
-    let mut details = Vec::new();
-    for precision in [Precision::default(), Precision::COMPACT] {
-        let mut pair = Pair::new(gpu, precision).await?;
-        pair.steps(3)?;
-        pair.optimizer.resize_rows_async(&[pair.matrix], &range).await?;
-        pair.reference.resize_rows(&[pair.matrix], &origins)?;
-        pair.steps(3)?;
-        details.push(pair.judge().await?);
-    }
-    Ok(details.join("; "))
+    let mut pair = Pair::new(gpu, precision).await?;
+    pair.steps(3)?;
+    pair.optimizer.resize_rows_async(&[pair.matrix], &upload(gpu, &origins)).await?;
+    pair.reference.resize_rows(&[pair.matrix], &origins)?;
+    pair.steps(3)?;
+    pair.judge().await
+}
+
+/// A run that moves to a new optimizer midway must end in the same bytes as one that does not.
+pub async fn checkpoint(gpu: &Gpu, precision: Precision) -> Result<String> {
+    let mut unbroken = Pair::new(gpu, precision).await?;
+    unbroken.steps(10)?;
+
+    let mut resumed = Pair::new(gpu, precision).await?;
+    resumed.steps(5)?;
+    let checkpoint = Checkpoint::from_bytes(saved(&resumed.optimizer).await?)?;
+    resumed.optimizer = GpuOptimizer::new_async(gpu, checkpoint.description().clone()).await?;
+    resumed.optimizer.load_from_async(&checkpoint, LoadOptions::default()).await?;
+    resumed.steps(5)?;
+
+    let same = saved(&resumed.optimizer).await? == saved(&unbroken.optimizer).await?;
+    ensure!(same, "the resumed run differs from the unbroken one");
+    Ok(format!("resumes exactly; {}", resumed.judge().await?))
+}
+
+async fn saved(optimizer: &GpuOptimizer) -> Result<Vec<u8>> {
+    let mut bytes = Vec::new();
+    optimizer.save_to_async(&mut bytes, Weights::Owned).await?;
+    Ok(bytes)
 }
 
 /// Three steps with their own rates and reports, in one encoder.
@@ -91,9 +109,10 @@ pub async fn backlog(gpu: &Gpu) -> Result<String> {
     pair.judge().await
 }
 
-/// A browser cannot wait, so each must fail with advice, and leave the optimizer usable.
+/// A browser cannot wait, so each must fail with advice, and change nothing.
 pub async fn blocking(gpu: &Gpu) -> Result<String> {
     let mut pair = Pair::new(gpu, Precision::default()).await?;
+    let start = Checkpoint::from_bytes(saved(&pair.optimizer).await?)?;
     pair.steps(1)?;
     let Pair { optimizer, reference, matrix, .. } = &mut pair;
     let outcomes = [
@@ -104,6 +123,8 @@ pub async fn blocking(gpu: &Gpu) -> Result<String> {
         ("read_weights", optimizer.read_weights(*matrix).err()),
         ("read_state", optimizer.read_state(*matrix).err()),
         ("compare", fusestep::compare(optimizer, reference).err()),
+        ("save_to", optimizer.save_to(Vec::new(), Weights::Owned).err()),
+        ("load_from", optimizer.load_from(&start, LoadOptions::default()).err()),
         ("resize_rows", optimizer.resize_rows(&[*matrix], &upload(gpu, &[0])).err()),
     ];
     for (call, error) in &outcomes {

@@ -7,7 +7,7 @@ mod pair;
 
 use anyhow::{Context, Result, bail, ensure};
 use fusestep::verify::{self, Check};
-use fusestep::{Comparison, Gpu, GpuOptimizer, KernelShape, StepOptions, wgpu};
+use fusestep::{Comparison, Gpu, GpuOptimizer, KernelShape, Precision, StepOptions, wgpu};
 use js_sys::Function;
 use wasm_bindgen::prelude::*;
 
@@ -53,24 +53,30 @@ impl Device {
         let gpu = &with_default_limits().await.map_err(|error| JsError::from(&*error))?;
         let table = Table { gpu, show };
         // Neither the shape nor the placement touches a rule's code, so one rule stands for all.
-        let checks = verify::checks().into_iter().filter(|check| {
-            check.group.rule.name() == "adamw" && check.options != StepOptions::default()
-        });
-        for check in checks {
-            for shape in [KernelShape::SOFTWARE, KernelShape::HARDWARE] {
+        let mut checks = verify::checks();
+        checks.retain(|check| check.group.rule.name() == "adamw");
+        let shapes = [KernelShape::SOFTWARE, KernelShape::HARDWARE];
+        for shape in shapes.into_iter().filter(|&shape| shape != self.0.shape()) {
+            let reshaped = gpu.clone().with_shape(shape).map_err(JsError::from)?;
+            for &check in &checks {
                 let name =
                     format!("{} × {} kernels: {}", shape.threads, shape.rounds, check.name());
-                table
-                    .row(&name, run(&gpu.clone().with_shape(shape).map_err(JsError::from)?, check))
-                    .await?;
+                table.row(&name, run(&reshaped, check)).await?;
             }
-            for placement in Placement::ALL {
+        }
+        for placement in Placement::ALL {
+            for &check in checks.iter().filter(|check| check.options != StepOptions::default()) {
                 let name = format!("{}: {}", placement.name, check.name());
                 table.row(&name, placement.run(gpu, check)).await?;
             }
         }
+        for precision in [Precision::default(), Precision::COMPACT] {
+            let name = format!("checkpoint round trip: {precision}");
+            table.row(&name, calls::checkpoint(gpu, precision)).await?;
+            let name = format!("growing and pruning rows: {precision}");
+            table.row(&name, calls::resize(gpu, precision)).await?;
+        }
         table.row("a frozen tensor with an average", calls::frozen(gpu)).await?;
-        table.row("growing and pruning rows", calls::resize(gpu)).await?;
         table.row("recorded steps and reports", calls::record(gpu)).await?;
         table.row("many steps and a large upload without waiting", calls::backlog(gpu)).await?;
         table.row("blocking calls", calls::blocking(gpu)).await?;

@@ -68,15 +68,16 @@ function editShaders([from, to]) {
 test("every check passes without a warning, and the benchmark runs", async (context) => {
   const { page, complaints } = await visit(context);
   const status = await finalStatus(page);
+  await page.$$eval("details", (sections) => sections.forEach((section) => (section.open = true)));
   await page.screenshot({ path: join(ROOT, "target/page.png"), fullPage: true });
-  for (const summary of await page.locator("summary").allTextContents()) context.diagnostic(summary);
+  (await page.locator("summary").allTextContents()).forEach((text) => context.diagnostic(text));
 
   assert.deepEqual(await rows(page, "tr.failed"), []);
   assert.deepEqual(complaints, []);
   assert.equal(status, "Every check passed.");
   assert.ok(await page.getByText("software adapter").isVisible());
   assert.match((await rows(page, "#rules tr")).join("\n"), /^ok \| adamw .*int8/m);
-  assert.match((await rows(page, "#interface tr")).join("\n"), /^ok \| blocking calls/m);
+  assert.match((await rows(page, "#interface tr")).join("\n"), /^ok \| checkpoint round trip/m);
   const times = await rows(page, "#benchmark tr");
   assert.equal(times.length, 6);
   for (const time of times) {
@@ -96,11 +97,20 @@ test("a compiler's error is shown, as text", async (context) => {
   assert.equal(await page.locator("b").count(), 0);
 });
 
-test("a shader's warning reaches this test", async (context) => {
+test("shader warnings and uncaptured errors reach this test", async (context) => {
   const unreachable = "fn idle() { return; return; } const HUGE";
   const { page, complaints } = await visit(context, editShaders, ["const HUGE", unreachable]);
   await page.textContent("#rules tr");
   assert.match(complaints.join("\n"), /unreachable/);
+
+  const logged = page.waitForEvent("console", (message) => message.text().includes("no usage"));
+  await page.evaluate(async () => {
+    const device = await (await navigator.gpu.requestAdapter()).requestDevice();
+    device.createBuffer({ label: "no usage", size: 4, usage: 0 });
+    await device.queue.onSubmittedWorkDone();
+  });
+  await logged;
+  assert.match(complaints.join("\n"), /no usage/);
 });
 
 const withoutWebGpu = {
