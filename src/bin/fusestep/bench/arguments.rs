@@ -119,8 +119,10 @@ impl Arguments {
             let in_rows = |workload: Workload| workload.in_rows(row_len, self.active_rows);
             workloads = workloads.into_iter().map(in_rows).collect::<Result<_>>()?;
         }
-        workloads.retain(|workload| self.max_params.is_none_or(|max| workload.params() <= max));
-        ensure!(!workloads.is_empty(), "every workload is larger than --max-params");
+        let smallest = workloads.iter().map(Workload::params).min().unwrap_or(0);
+        let max = self.max_params.unwrap_or(u64::MAX);
+        ensure!(smallest <= max, "--max-params leaves no workload: the smallest has {smallest}");
+        workloads.retain(|workload| workload.params() <= max);
         Ok(workloads)
     }
 

@@ -10,13 +10,14 @@ use rayon::prelude::*;
 use super::{BLOCK, COPY_BYTES, Ceiling, Traffic, gb_per_s, noise};
 use crate::bench::timing::wall_ms;
 
-/// The elements that a thread takes at a time.
-const JOB: u64 = 1 << 14;
-/// Up to this many jobs, one thread may be done before the others are awake.
-const FEW_JOBS: usize = 64;
+/// Up to this many elements, one thread may be done before the others are awake.
+const FEW_ELEMENTS: u64 = 1 << 20;
+/// How many runs of visible elements before its use a run is prefetched.
+const RUNS_AHEAD: usize = 8;
+const CACHE_LINE: usize = 64;
 const PAGE: u64 = 4096;
 /// Arrays start this far apart within a page, so that they use different cache sets.
-const SKEW: u64 = 7 * 64;
+const SKEW: u64 = 7 * CACHE_LINE as u64;
 
 type Vector = [u64; 4];
 
@@ -24,12 +25,15 @@ type Vector = [u64; 4];
 struct Kernel {
     /// The elements of one array to take before going on to the next.
     tile: usize,
+    prefetches: bool,
     threaded: bool,
 }
 
 pub struct Kernels {
     kernels: Vec<Kernel>,
     passes: &'static [bool],
+    /// The elements that a thread takes at a time.
+    job_len: usize,
     memory: MmapMut,
     /// Where each array is, and its bytes in a block. The gradients come first.
     arrays: Vec<(Range<usize>, usize)>,
@@ -53,7 +57,9 @@ fn allocate(bytes: u64) -> Result<MmapMut> {
 
 impl Kernels {
     pub fn new(traffic: &Traffic) -> Result<Self> {
-        let window = traffic.window(u64::MAX, JOB);
+        let share = traffic.elements / (4 * rayon::current_num_threads() as u64);
+        let job_len = share.next_power_of_two().clamp(1 << 12, 1 << 18);
+        let window = traffic.window(u64::MAX, job_len);
         let (mut arrays, mut end) = (Vec::new(), 0_u64);
         for (index, block) in (0..).zip(traffic.block_bytes()) {
             let start = end.next_multiple_of(PAGE) + index * SKEW;
@@ -61,23 +67,29 @@ impl Kernels {
             arrays.push((start as usize..end as usize, block as usize));
         }
         let in_job = |job| traffic.visible(job).map(|run| run.start as u32..run.end as u32);
-        let runs: Vec<_> = traffic.parts(JOB).map(|job| in_job(job).collect()).collect();
-        let threading: &[bool] = match runs.len() {
-            1 => &[false],
-            ..=FEW_JOBS => &[false, true],
-            _ => &[true],
+        let runs = traffic.parts(job_len).map(|job| in_job(job).collect()).collect();
+        let job_len = job_len as usize;
+        let mut orders = vec![(32, false), (64, false), (256, false), (job_len, false)];
+        orders.extend(traffic.mask.as_ref().map(|_| (job_len, true)));
+        let threading = if traffic.elements <= FEW_ELEMENTS { &[false, true][..] } else { &[true] };
+        let with_orders = |&threaded| {
+            orders.iter().map(move |&(tile, prefetches)| Kernel { tile, prefetches, threaded })
         };
-        let tiles = |&threaded| [32, 64, 256, JOB as usize].map(|tile| Kernel { tile, threaded });
-        let kernels = threading.iter().flat_map(tiles).collect();
-        Ok(Self { kernels, passes: traffic.passes(), memory: allocate(end)?, arrays, runs })
+        let kernels = threading.iter().flat_map(with_orders).collect();
+        let memory = allocate(end)?;
+        Ok(Self { kernels, passes: traffic.passes(), job_len, memory, arrays, runs })
     }
 }
 
-fn jobs<'a>(mut memory: &'a mut [u8], arrays: &[(Range<usize>, usize)]) -> Vec<Job<'a>> {
+fn jobs<'a>(
+    mut memory: &'a mut [u8],
+    arrays: &[(Range<usize>, usize)],
+    len: usize,
+) -> Vec<Job<'a>> {
     let mut jobs: Vec<Job> = Vec::new();
     for (range, block) in arrays.iter().rev() {
         let array = memory.split_off_mut(range.start..).expect("the arrays lie in the memory");
-        let parts = array[..range.len()].chunks_mut((JOB / BLOCK) as usize * block);
+        let parts = array[..range.len()].chunks_mut(len / BLOCK as usize * block);
         jobs.resize_with(parts.len(), Job::new);
         jobs.iter_mut().zip(parts).for_each(|(job, part)| job.insert(0, (part, *block)));
     }
@@ -86,24 +98,25 @@ fn jobs<'a>(mut memory: &'a mut [u8], arrays: &[(Range<usize>, usize)]) -> Vec<J
 
 impl Ceiling for Kernels {
     fn names(&self) -> Vec<String> {
-        let name = |Kernel { tile, threaded }: &Kernel| {
-            format!("tiles of {tile} on {}", if *threaded { "all threads" } else { "one thread" })
+        let name = |&Kernel { tile, prefetches, threaded }: &Kernel| {
+            let threads = if threaded { "all threads" } else { "one thread" };
+            format!("tiles of {tile} on {threads}{}", if prefetches { ", prefetched" } else { "" })
         };
         self.kernels.iter().map(name).collect()
     }
 
     fn time(&mut self, kernel: usize) -> Result<f64> {
-        let Kernel { tile, threaded } = self.kernels[kernel];
-        let mut jobs = jobs(&mut self.memory, &self.arrays);
+        let Kernel { tile, prefetches, threaded } = self.kernels[kernel];
+        let mut jobs = jobs(&mut self.memory, &self.arrays, self.job_len);
         wall_ms(|| {
             for &updates in self.passes {
                 let work = |(job, runs): (&mut Job, &Vec<_>)| match updates {
-                    true => sweep(job, runs, tile),
-                    false => sweep(&mut job[..1], runs, JOB as usize),
+                    true => sweep(job, runs, tile, prefetches),
+                    false => sweep(&mut job[..1], runs, self.job_len, prefetches),
                 };
                 for window in self.runs.chunks(jobs.len()) {
                     match threaded {
-                        true => jobs.par_iter_mut().zip(window).with_max_len(32).for_each(work),
+                        true => jobs.par_iter_mut().zip(window).with_max_len(2).for_each(work),
                         false => jobs.iter_mut().zip(window).for_each(work),
                     }
                 }
@@ -115,14 +128,17 @@ impl Ceiling for Kernels {
 
 /// Reads the first array, and adds what it has read so far to the others.
 #[multiversion::multiversion(targets("x86_64+avx2+avx512f+avx512vl", "x86_64+avx2"))]
-fn sweep(arrays: &mut [(&mut [u8], usize)], runs: &[Range<u32>], tile: usize) {
-    let [(grads, grad_block), updated @ ..] = arrays else { return };
+fn sweep(arrays: &mut [(&mut [u8], usize)], runs: &[Range<u32>], tile: usize, prefetches: bool) {
     let mut key = Vector::default();
+    let mut ahead = if prefetches { runs.iter() } else { [].iter() };
+    ahead.by_ref().take(RUNS_AHEAD).for_each(|run| prefetch(arrays, run));
     for run in runs {
+        ahead.next().into_iter().for_each(|run| prefetch(arrays, run));
+        let [(grads, grad_block), updated @ ..] = arrays else { return };
         let (mut start, run_end) = (run.start as usize, run.end as usize);
         while start < run_end {
             let end = run_end.min(start + tile);
-            let bytes = |block| start * block / BLOCK as usize..end * block / BLOCK as usize;
+            let bytes = |block| byte_range(start..end, block);
             let (vectors, rest) = grads[bytes(*grad_block)].as_chunks();
             vectors.iter().for_each(|vector| key = add(key, vector));
             // The ends lie on the same cache lines as the bytes between them.
@@ -140,6 +156,29 @@ fn sweep(arrays: &mut [(&mut [u8], usize)], runs: &[Range<u32>], tile: usize) {
         }
     }
     black_box(key);
+}
+
+#[inline(always)]
+fn byte_range(elements: Range<usize>, block: usize) -> Range<usize> {
+    elements.start * block / BLOCK as usize..elements.end * block / BLOCK as usize
+}
+
+/// Asks for the start of a run. The hardware picks a longer one up by itself.
+#[inline(always)]
+fn prefetch(arrays: &[(&mut [u8], usize)], run: &Range<u32>) {
+    let start = run.start as usize..run.end.min(run.start + 256) as usize;
+    for (array, block) in arrays {
+        let bytes = &array[byte_range(start.clone(), *block)];
+        for _byte in bytes.iter().step_by(CACHE_LINE).chain(bytes.last()) {
+            // SAFETY: every x86-64 has SSE, and a prefetch is only a hint. It takes a sixth off
+            // the time for scattered rows.
+            #[cfg(target_arch = "x86_64")]
+            unsafe {
+                use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
+                _mm_prefetch::<_MM_HINT_T0>(std::ptr::from_ref(_byte).cast());
+            }
+        }
+    }
 }
 
 #[inline(always)]
