@@ -1,0 +1,55 @@
+//! Everything around the steps: starting up, and moving data in and out.
+
+use fusestep::{Backend, Storage};
+
+use crate::support::{LARGE, MANY, New, Suite, describe, ids, random, started, step, timed};
+
+/// From an open device to the end of the first step. A driver's own shader cache still helps:
+/// `MESA_SHADER_CACHE_DISABLE=true` switches Mesa's off.
+pub fn start_up<B: Backend>(suite: &mut Suite, new: New<B>) {
+    for (name, sizes) in [("start-up/1x1000", (1, 1000)), ("start-up/1000x1024", MANY)] {
+        let first_step = |_: &mut _| {
+            timed(|| {
+                let mut optimizer = new(describe(&[sizes], Storage::Owned));
+                step(&mut optimizer);
+                optimizer
+            })
+        };
+        // An optimizer that is made and dropped opens the device, which is not to be timed.
+        suite.add(name, || drop(new(describe(&[], Storage::Owned))), first_step);
+    }
+}
+
+pub fn copies<B: Backend>(suite: &mut Suite, new: New<B>) {
+    for (count, elements) in [LARGE, MANY] {
+        let name = |action| format!("{action}/{count}x{elements}");
+        let set_up = || {
+            let optimizer = started(new(describe(&[(count, elements)], Storage::Owned)));
+            (ids(optimizer.description()), optimizer)
+        };
+        let values = random(elements, 0);
+        suite.add(&name("upload"), set_up, |(ids, optimizer)| {
+            timed(|| {
+                ids.iter().for_each(|&id| optimizer.write_grads(id, &values).unwrap());
+                optimizer.wait().unwrap();
+            })
+        });
+        suite.add(&name("read-back"), set_up, |(ids, optimizer)| {
+            timed(|| ids.iter().map(|&id| optimizer.read_weights(id).unwrap()).collect::<Vec<_>>())
+        });
+
+        // Saving includes waiting for the disk; loading reads from the page cache.
+        let saved = || {
+            let (optimizer, folder) = (set_up().1, tempfile::tempdir().unwrap());
+            let path = folder.path().join("checkpoint");
+            optimizer.save(&path).unwrap();
+            (optimizer, path, folder)
+        };
+        suite.add(&name("save"), saved, |(optimizer, path, _)| {
+            timed(|| optimizer.save(path).unwrap())
+        });
+        suite.add(&name("load"), saved, |(optimizer, path, _)| {
+            timed(|| optimizer.load(path).and_then(|()| optimizer.wait()).unwrap())
+        });
+    }
+}
