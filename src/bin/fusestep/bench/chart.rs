@@ -45,6 +45,11 @@ fn plot(records: &[Record], backend: SVGBackend) -> Result<()> {
         records.iter().filter(|record| record.case.features() == features).collect();
     let points = shown.iter().flat_map(|record| [step(record), ceiling(record)]);
 
+    let rates = axis(points.clone().map(|(_, rate)| rate), 2.5);
+    // Left alone, plotters labels only the powers of ten in part of a short axis.
+    let round = (0..15).flat_map(|power| [1.0, 2.0, 5.0].map(|digit| digit * 10_f64.powi(power)));
+    let ticks = round.filter(|tick| rates.contains(tick)).collect();
+
     let area = backend.into_drawing_area();
     area.fill(&WHITE)?;
     let area =
@@ -55,8 +60,8 @@ fn plot(records: &[Record], backend: SVGBackend) -> Result<()> {
         .x_label_area_size(50)
         .y_label_area_size(70)
         .build_cartesian_2d(
-            axis(points.clone().map(|(size, _)| size), 1.5).log_scale(),
-            axis(points.map(|(_, rate)| rate), 2.0).log_scale(),
+            axis(points.map(|(size, _)| size), 1.5).log_scale(),
+            rates.log_scale().with_key_points(ticks),
         )?;
     chart
         .configure_mesh()

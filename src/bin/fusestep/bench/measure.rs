@@ -1,8 +1,8 @@
 //! Sets one case up on a device, checks it, and times it beside its ceiling.
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use fusestep::verify::Check;
-use fusestep::{Backend, CpuOptimizer, GpuOptimizer, KernelShape, Optimizer};
+use fusestep::{Backend, CpuOptimizer, GpuOptimizer, KernelShape, Optimizer, Precision};
 use rayon::prelude::*;
 use serde::Serialize;
 
@@ -123,6 +123,13 @@ impl<'a> Bench<'a> {
     }
 
     pub fn measure<'c>(&mut self, case: &Case<'c>) -> Result<Record<'c>> {
+        if !matches!(self.device, Device::Gpu(gpu) if !gpu.is_software()) {
+            // Describing a million tensors takes most of a second, so try the size before that.
+            let Precision { params, grads, .. } = case.mode.group.precision;
+            let bytes = case.workload.params() as usize * (params.size() + grads.size());
+            memmap2::MmapMut::map_anon(bytes)
+                .with_context(|| format!("no room for {bytes} bytes of weights and gradients"))?;
+        }
         // Allocating comes first, so that a size or an option that is refused is refused at once.
         match self.device {
             Device::Cpu => {

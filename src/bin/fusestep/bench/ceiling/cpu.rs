@@ -19,8 +19,6 @@ const PAGE: u64 = 4096;
 /// Arrays start this far apart within a page, so that they use different cache sets.
 const SKEW: u64 = 7 * CACHE_LINE as u64;
 
-type Vector = [u64; 4];
-
 #[derive(Clone, Copy)]
 struct Kernel {
     /// The elements of one array to take before going on to the next.
@@ -129,7 +127,7 @@ impl Ceiling for Kernels {
 /// Reads the first array, and adds what it has read so far to the others.
 #[multiversion::multiversion(targets("x86_64+avx2+avx512f+avx512vl", "x86_64+avx2"))]
 fn sweep(arrays: &mut [(&mut [u8], usize)], runs: &[Range<u32>], tile: usize, prefetches: bool) {
-    let mut key = Vector::default();
+    let mut key = 0_u64;
     let mut ahead = if prefetches { runs.iter() } else { [].iter() };
     ahead.by_ref().take(RUNS_AHEAD).for_each(|run| prefetch(arrays, run));
     for run in runs {
@@ -139,15 +137,15 @@ fn sweep(arrays: &mut [(&mut [u8], usize)], runs: &[Range<u32>], tile: usize, pr
         while start < run_end {
             let end = run_end.min(start + tile);
             let bytes = |block| byte_range(start..end, block);
-            let (vectors, rest) = grads[bytes(*grad_block)].as_chunks();
-            vectors.iter().for_each(|vector| key = add(key, vector));
+            let (words, rest) = grads[bytes(*grad_block)].as_chunks();
+            key = words.iter().fold(key, |key, word| key ^ u64::from_ne_bytes(*word));
             // The ends lie on the same cache lines as the bytes between them.
             if let [first, .., last] = rest {
-                key = key.map(|lane| lane ^ u64::from(first ^ last));
+                key ^= u64::from(first ^ last);
             }
             for (array, block) in &mut *updated {
                 let (vectors, rest) = array[bytes(*block)].as_chunks_mut();
-                vectors.iter_mut().for_each(|vector| *vector = bytemuck::cast(add(key, vector)));
+                vectors.iter_mut().for_each(|vector| add(key, vector));
                 if let [first, .., last] = rest {
                     (*first, *last) = (!*first, !*last);
                 }
@@ -182,9 +180,9 @@ fn prefetch(arrays: &[(&mut [u8], usize)], run: &Range<u32>) {
 }
 
 #[inline(always)]
-fn add(key: Vector, bytes: &[u8; size_of::<Vector>()]) -> Vector {
-    let lanes: Vector = bytemuck::cast(*bytes);
-    std::array::from_fn(|lane| key[lane].wrapping_add(lanes[lane]))
+fn add(key: u64, vector: &mut [u8; 32]) {
+    let lanes: [u64; 4] = bytemuck::cast(*vector);
+    *vector = bytemuck::cast(lanes.map(|lane| lane.wrapping_add(key)));
 }
 
 pub fn copy_gb_per_s() -> Result<f64> {
