@@ -1,7 +1,7 @@
 // Maths that rules and kernels share. Twin: src/rules/math.rs.
 
-// Just under the largest f32, so that a compiler which assumes no infinities keeps the clamp.
-const HUGE = 3.4e38;
+// Under the largest f32, so that a compiler which assumes no infinities keeps the clamp.
+const HUGE = 3.38e38;
 const SQUARABLE = 1e18;
 const SIGN = 0x80000000u;
 const MAX_COUNT = 0xffffffffu;

@@ -167,16 +167,17 @@ impl<B: Backend> Optimizer<B> {
             }
         }
         if layout[Array::Scales].is_some() {
-            let [mut first, mut second, _] = values.map(|values| {
-                let mut padded = values.to_vec();
+            let [first, second, _] = values.map(|values| {
+                // Adding zero turns -0 into 0, whose bits the codes rely on.
+                let mut padded: Vec<_> = values.iter().map(|value| value + 0.0).collect();
                 padded.resize(values.len().next_multiple_of(BLOCK), 0.0);
                 padded
             });
             let (mut first_codes, mut second_codes) = (vec![0; first.len()], vec![0; second.len()]);
             let mut scales = vec![0; first.len() / BLOCK];
             let codes = Moments { first: &mut first_codes[..], second: &mut second_codes[..] };
-            int8::encode(
-                Moments { first: &mut first, second: &mut second },
+            int8::Encoder::new().encode(
+                Moments { first: &first, second: &second },
                 || Draw::MIDDLE,
                 codes,
                 &mut scales,

@@ -10,7 +10,7 @@ const MAX_ROOT = 0x1p63f;
 
 fn int8_scales(first_peak: f32, root_peak: f32, holds_ratio: bool) -> u32 {
     let peak = clamp(first_peak, MIN_PEAK, select(MAX_PEAK, MAX_RATIO, holds_ratio));
-    let top = (bitcast<u32>(min(root_peak, MAX_ROOT)) + 0x7ffffu) >> 19u;
+    let top = (bitcast<u32>(clamp(root_peak, MIN_PEAK, MAX_ROOT)) + 0x7ffffu) >> 19u;
     return (top << 20u) | ((bitcast<u32>(peak) + 0x7ffu) >> 11u);
 }
 

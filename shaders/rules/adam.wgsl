@@ -17,8 +17,8 @@ fn apply_rule(step: Step, lr: vec4f, raw_grad: vec4f, old: Values) -> Values {
         x.third = max(x.third, x.second);
         square = x.third;
     }
-    let divisor = sqrt(square) * (1.0 / sqrt(step.correction.y)) + options.eps;
-    let change = ratio(lr * (1.0 / step.correction.x) * x.first, divisor);
-    x.weight -= lr * options.decoupled_decay * x.weight + change;
+    let root2 = sqrt(step.correction.y);
+    let change = ratio(lr * (root2 / step.correction.x) * x.first, sqrt(square) + options.eps * root2);
+    x.weight = (x.weight - lr * options.decoupled_decay * x.weight) - change;
     return x;
 }

@@ -1,21 +1,23 @@
 //! Sums the squares of a job's gradients. Twin: `shaders/measure.wgsl`.
 
-use super::step::{Job, Task};
+use std::ops::Range;
+
+use super::step::Job;
 use super::store::cast;
 use super::sweep::vectorised;
-use crate::Float;
 use crate::control::Totals;
 use crate::formats::{Half, by_format};
 use crate::layout::Array;
+use crate::{Float, Format};
 
 /// Separate sums, enough to hide the latency of an addition.
 const LANES: usize = 32;
 
-pub(super) fn totals<T: Float>(task: &Task<T>, job: &Job) -> Totals {
+pub(super) fn totals<T: Float>(format: Format, job: &Job, runs: &[Range<usize>]) -> Totals {
     let grads = &*job.view[Array::Grads];
-    let runs = task.visible(job.start, job.len);
+    let runs = runs.iter().cloned();
     by_format!(
-        task.precision.grads,
+        format,
         Codec => runs.map(|run| run_totals(&cast(grads)[run], |stored| T::from(Codec::widen(stored)))).sum(),
         _ => runs.map(|run| run_totals(&cast(grads)[run], |grad: T| grad)).sum()
     )

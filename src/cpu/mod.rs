@@ -2,6 +2,9 @@
 
 mod lent;
 mod measure;
+mod rows;
+mod staged;
+mod stages;
 mod step;
 mod store;
 mod sweep;
@@ -31,7 +34,12 @@ pub struct OnCpu<T> {
     records: Vec<Record>,
     masks: Vec<Option<Vec<u32>>>,
     status: Status,
+    /// [`OnCpu::run`], named where `T` is known. That compiles the kernels in this crate, once
+    /// and at its optimisation level, instead of in every crate that takes a step.
+    run: Run<T>,
 }
+
+type Run<T> = fn(&mut OnCpu<T>, &Setup, Vec<Lent>) -> Result<()>;
 
 /// What is remembered of a tensor besides its arrays.
 struct Record {
@@ -43,8 +51,9 @@ struct Record {
 
 impl CpuOptimizer {
     /// Checks the description and allocates everything.
+    #[inline(never)]
     pub fn new(description: Description) -> Result<Self> {
-        Self::allocate(description)
+        Self::allocate(description, OnCpu::run)
     }
 
     /// A step in which borrowed tensors are updated in place. One that is not listed has no
@@ -62,7 +71,7 @@ impl CpuOptimizer {
     /// # Ok::<(), fusestep::Error>(())
     /// ```
     pub fn step_lent<'a>(&mut self, lent: impl IntoIterator<Item = Lent<'a>>) -> Result<Report> {
-        self.backend.run(&self.setup, lent)?;
+        self.backend.run(&self.setup, lent.into_iter().collect())?;
         Ok(self.backend.status.report())
     }
 }
@@ -77,12 +86,12 @@ impl Reference {
         for tensor in &mut description.tensors {
             tensor.storage = crate::Storage::Owned;
         }
-        Self::allocate(description)
+        Self::allocate(description, OnCpu::run)
     }
 }
 
 impl<T: Float> Optimizer<OnCpu<T>> {
-    fn allocate(description: Description) -> Result<Self> {
+    fn allocate(description: Description, run: Run<T>) -> Result<Self> {
         description.check()?;
         let record = |tensor: &crate::Tensor| Record {
             name_hash: name_hash(&tensor.name),
@@ -94,6 +103,7 @@ impl<T: Float> Optimizer<OnCpu<T>> {
             records: description.tensors.iter().map(record).collect(),
             masks: vec![None; description.tensors.len()],
             status: Status::new(&description.options),
+            run,
         };
         Self::start(description, backend)
     }
@@ -135,7 +145,7 @@ impl<T: Float> Engine for OnCpu<T> {
     fn changed(&mut self, _: Change) {}
 
     fn step(&mut self, setup: &Setup) -> Result<()> {
-        self.run(setup, [])
+        (self.run)(self, setup, Vec::new())
     }
 
     fn wait(&self) -> Result<()> {

@@ -4,9 +4,11 @@ use std::ops::Range;
 
 use rayon::prelude::*;
 
+use super::rows::Lookahead;
+use super::staged::Scratch;
 use super::store::{View, bytes_of};
 use super::sweep::{Constants, Sweeps};
-use super::tile::{Scratch, TILE};
+use super::tile::{Route, TILE, tiles};
 use super::{Lent, OnCpu, measure};
 use crate::control::{Totals, saturate};
 use crate::formats::noise::noise_key;
@@ -23,15 +25,19 @@ const JOB_OVERHEAD: usize = 128;
 /// What all jobs of one tensor share.
 pub(super) struct Task<'a, T> {
     pub precision: Precision,
-    pub sweeps: Sweeps<T>,
+    pub route: Route,
+    pub sweeps: &'a Sweeps<T>,
     pub constants: Constants<T>,
+    pub grad_prescale: T,
+    pub grad_limit: T,
     pub noise_key: u32,
     pub average_share: T,
     pub row_len: usize,
-    mask: Option<&'a [u32]>,
+    pub mask: Option<&'a [u32]>,
     /// Repeated so that a tile's factors are one slice wherever it starts.
     pub column_rates: Option<Vec<T>>,
-    has_grads: bool,
+    pub has_grads: bool,
+    zeroes_grads: bool,
     seeds_average: bool,
 }
 
@@ -45,23 +51,11 @@ pub(super) struct Job<'a> {
 }
 
 impl<T> Task<'_, T> {
-    /// The runs of visible elements, counted from the job's start.
-    pub fn visible(&self, start: usize, len: usize) -> impl Iterator<Item = Range<usize>> {
-        // Without a mask, the job is one visible row.
-        let (flags, row_len, skipped) = match self.mask {
-            Some(mask) => (
-                &mask[start / self.row_len..(start + len).div_ceil(self.row_len)],
-                self.row_len,
-                start % self.row_len,
-            ),
-            None => (&[1][..], len, 0),
-        };
-        let mut row = 0;
-        std::iter::from_fn(move || {
-            let first = row + flags[row..].iter().position(|&flag| flag != 0)?;
-            row = first + flags[first..].iter().take_while(|&&flag| flag != 0).count();
-            Some((first * row_len).saturating_sub(skipped)..(row * row_len - skipped).min(len))
-        })
+    pub fn zero_grads(&self, job: &mut Job, run: Range<usize>) {
+        if self.zeroes_grads {
+            let size = job.view[Array::Grads].len() / job.len;
+            job.view[Array::Grads][run.start * size..run.end * size].fill(0);
+        }
     }
 }
 
@@ -113,11 +107,7 @@ fn cut<'a, T>(
 }
 
 impl<T: Float> OnCpu<T> {
-    pub(super) fn run<'a>(
-        &mut self,
-        setup: &Setup,
-        lent: impl IntoIterator<Item = Lent<'a>>,
-    ) -> Result<()> {
+    pub(super) fn run(&mut self, setup: &Setup, lent: Vec<Lent>) -> Result<()> {
         let description = &setup.description;
         let options = &description.options;
         let mut views = self.store.views();
@@ -165,7 +155,8 @@ impl<T: Float> OnCpu<T> {
             if let Some(mask) = mask {
                 description.check_mask(id, mask.len() as u64)?;
             }
-            let (_, sweeps, layout) = &groups[tensor.group.0];
+            let (spec, sweeps, layout) = &groups[tensor.group.0];
+            let precision = description.group_of(tensor).precision;
             if has_grads || needs_average {
                 cut::<T>(id.0, tensor.elements(), layout, view, &mut jobs);
             }
@@ -173,27 +164,33 @@ impl<T: Float> OnCpu<T> {
                 rates.iter().cycle().take(rates.len() + TILE).map(|&rate| rate.into()).collect()
             };
             tasks.push(Task {
-                precision: description.group_of(tensor).precision,
-                sweeps: *sweeps,
+                precision,
+                route: Route::new(precision, spec.keeps != [false; 3], options),
+                sweeps,
                 constants: Constants::idle(),
+                grad_prescale: T::of(1.0),
+                grad_limit: T::of(options.grad_limit()),
                 noise_key: 0,
                 average_share: T::of(options.average_share()),
                 row_len: tensor.row_len() as usize,
                 mask,
                 column_rates: setup.column_rates[id.0].as_ref().map(repeat),
                 has_grads,
+                zeroes_grads: options.zero_grads,
                 seeds_average: needs_average && (!has_grads || mask.is_some()),
             });
         }
 
         let mut totals = Totals::default();
         if options.measures() {
-            let live = |job: &&Job| tasks[job.tensor].has_grads;
             let sum = |batch: &mut [Job]| {
+                let mut runs = Vec::new();
                 batch
                     .iter()
-                    .filter(live)
-                    .map(|job| measure::totals(&tasks[job.tensor], job))
+                    .map(|job| {
+                        tasks[job.tensor].find_runs(job, &mut runs);
+                        measure::totals::<T>(tasks[job.tensor].precision.grads, job, &runs)
+                    })
                     .sum::<Totals>()
             };
             totals = each_batch(&mut jobs, sum).into_iter().sum();
@@ -215,34 +212,32 @@ impl<T: Float> OnCpu<T> {
             task.constants = Constants {
                 step: last.get_or_insert_with(|| (tensor.group.0, spec.step(record.count))).1,
                 lr: T::of(spec.lr * decision.lr_factor),
-                grad_prescale: T::of(decision.grad_prescale),
                 grad_scale: T::of(if spec.maximize {
                     -decision.grad_scale
                 } else {
                     decision.grad_scale
                 }),
-                grad_limit: T::of(options.grad_limit()),
             };
+            task.grad_prescale = T::of(decision.grad_prescale);
             task.noise_key = noise_key(options.seed, record.name_hash, record.count);
         }
 
         let update = |batch: &mut [Job]| {
-            let mut scratch = Scratch::new();
+            let (mut scratch, mut runs) = (None, Vec::new());
             let mut non_finite = 0;
             for job in batch {
                 let task = &tasks[job.tensor];
-                for run in task.visible(job.start, job.len).filter(|_| task.has_grads) {
-                    for tile in tiles(run) {
-                        if !decision.skip {
-                            non_finite += u64::from(scratch.update(task, job, tile.clone()));
-                        }
-                        if options.zero_grads {
-                            let size = job.view[Array::Grads].len() / job.len;
-                            job.view[Array::Grads][tile.start * size..tile.end * size].fill(0);
-                        }
+                task.find_runs(job, &mut runs);
+                let lookahead = Lookahead::new(job, &runs);
+                for (index, run) in runs.iter().cloned().enumerate() {
+                    lookahead.advance(job, &runs, index);
+                    match decision.skip {
+                        true => task.zero_grads(job, run),
+                        false => non_finite += task.update(job, run, &mut scratch) as u64,
                     }
                 }
                 if task.seeds_average && !decision.skip {
+                    let scratch = scratch.get_or_insert_with(Scratch::new);
                     tiles(0..job.len).for_each(|tile| scratch.seed_average(task, job, tile));
                 }
             }
@@ -252,9 +247,4 @@ impl<T: Float> OnCpu<T> {
         self.status.non_finite = saturate(totals.non_finite + non_finite);
         Ok(())
     }
-}
-
-fn tiles(run: Range<usize>) -> impl Iterator<Item = Range<usize>> {
-    let end = run.end;
-    run.step_by(TILE).map(move |start| start..end.min(start + TILE))
 }

@@ -1,230 +1,197 @@
-//! Updates a tile that fits the L1 cache, widening the formats that the inner loop lacks.
+//! Takes a run of elements through the inner loop, a tile at a time: directly where the loop
+//! handles the formats and gradients, and otherwise [staged](super::staged).
 
 use std::ops::Range;
 
 use bytemuck::Pod;
 
+use super::staged::Scratch;
+use super::stages::{finish_blocks, flush, flush_bf16, peak_of, peak_of_halves};
 use super::step::{Job, Task};
 use super::store::{cast, cast_mut};
-use super::sweep::vectorised;
-use crate::formats::int8::{self, BLOCK, Moments};
-use crate::formats::noise::{Draw, Noise};
-use crate::formats::weights::{full_weight, next_average};
-use crate::formats::{Half, bf16::Bf16, by_format};
-use crate::layout::PerArray;
-use crate::{Float, Format, Precision, StateFormat};
+use crate::formats::int8::{BLOCK, QUADS};
+use crate::formats::noise::Noise;
+use crate::formats::{Half, by_format};
+use crate::layout::{Array, PerArray};
+use crate::{Float, Format, Precision, StateFormat, StepOptions};
 
-pub(super) const TILE: usize = 512;
+/// A tile of each array fits the L1 cache.
+pub(super) const TILE: usize = 4 * QUADS;
+/// State that decays towards zero would linger as a subnormal, which many CPUs handle slowly.
+/// Flushing it once in this many steps keeps that work out of the inner loop.
+const FLUSH_INTERVAL: u32 = 16;
 
-#[repr(C, align(64))]
-pub(super) struct Scratch<T> {
-    weights: [T; TILE],
-    grads: [T; TILE],
-    first: [T; TILE],
-    second: [T; TILE],
-    ones: [T; TILE],
+/// The loop that a tensor's ordinary tiles take.
+#[derive(Clone, Copy)]
+pub(super) enum Route {
+    Wide,
+    Bf16Params,
+    AllBf16,
+    Compact,
+    Staged,
+}
+
+impl Route {
+    pub fn new(precision: Precision, has_state: bool, options: &StepOptions) -> Self {
+        let state = if has_state { precision.state } else { StateFormat::F32 };
+        match (precision.params, precision.grads, state) {
+            (Format::F32, Format::F32, StateFormat::F32) => Self::Wide,
+            // The average follows the weight before it is rounded.
+            _ if !precision.rounds_stochastically() || options.ema_decay.is_some() => Self::Staged,
+            (Format::Bf16, Format::Bf16, StateFormat::F32) => Self::Bf16Params,
+            (Format::Bf16, Format::Bf16, StateFormat::Bf16) => Self::AllBf16,
+            (Format::Bf16, Format::Bf16, StateFormat::Int8) => Self::Compact,
+            _ => Self::Staged,
+        }
+    }
+}
+
+pub(super) fn tiles(run: Range<usize>) -> impl Iterator<Item = Range<usize>> {
+    let mut start = run.start;
+    std::iter::from_fn(move || {
+        let tile = start..run.end.min(start + TILE);
+        start = tile.end;
+        (!tile.is_empty()).then_some(tile)
+    })
 }
 
 /// The tile's part of an array, or nothing if the tensor lacks it.
 #[inline(always)]
-fn part<'a, E: Pod>(bytes: &'a mut [u8], tile: &Range<usize>) -> &'a mut [E] {
+pub(super) fn part<'a, E: Pod>(bytes: &'a mut [u8], tile: &Range<usize>) -> &'a mut [E] {
     cast_mut(bytes).get_mut(tile.clone()).unwrap_or_default()
 }
 
-/// Narrow weights and state exist only where `T` is f32.
-fn singles<T: Float>(values: &mut [T]) -> &mut [f32] {
-    bytemuck::cast_slice_mut(values)
-}
-
-/// The tile's weights in full precision: in place, as the master copy, or in `scratch`.
-#[inline(always)]
-fn full_weights<'a, T: Float>(
-    precision: Precision,
-    weights: &'a mut [u8],
-    master: &'a mut [u8],
-    scratch: &'a mut [T],
-    tile: &Range<usize>,
-) -> &'a mut [T] {
-    by_format!(precision.params, Codec => {
-        if precision.master_weights {
-            reconcile::<Codec>(part(weights, tile), part(master, tile));
-            part(master, tile)
-        } else {
-            widen::<Codec, T>(part(weights, tile), scratch);
-            &mut scratch[..tile.len()]
-        }
-    }, _ => part(weights, tile))
-}
-
-impl<T: Float> Scratch<T> {
-    pub fn new() -> Self {
-        let zeros = [T::of(0.0); TILE];
-        Self { weights: zeros, grads: zeros, first: zeros, second: zeros, ones: [T::of(1.0); TILE] }
-    }
-
-    /// Returns how many gradients were not finite.
-    pub fn update(&mut self, task: &Task<T>, job: &mut Job, tile: Range<usize>) -> u32 {
-        let Task { precision, sweeps, constants, .. } = task;
-        let PerArray([weights, grads, first, second, third, master, average, scales]) =
-            &mut job.view;
-        let (position, len) = (job.start + tile.start, tile.len());
-        let noise = Noise::new(task.noise_key, position as u32);
-        let rates = task
-            .column_rates
-            .as_ref()
-            .map_or(&self.ones[..], |rates| &rates[position % task.row_len..]);
-        let third = part(third, &tile);
-        let direct_bf16 = (precision.params, precision.grads) == (Format::Bf16, Format::Bf16)
-            && precision.rounds_stochastically()
-            && average.is_empty();
-        if direct_bf16 && precision.state == StateFormat::Bf16 {
-            return (sweeps.all_bf16)(
-                constants,
-                noise,
-                part(weights, &tile),
-                part(grads, &tile),
-                part(first, &tile),
-                part(second, &tile),
-                third,
-                rates,
-            );
-        }
-
-        let blocks = tile.start / BLOCK..tile.end.div_ceil(BLOCK);
-        let padded = tile.start..blocks.end * BLOCK;
-        let (wide_first, wide_second) = match precision.state {
-            StateFormat::F32 => (part(first, &tile), part(second, &tile)),
-            StateFormat::Bf16 => {
-                widen::<Bf16, T>(part(first, &tile), &mut self.first);
-                widen::<Bf16, T>(part(second, &tile), &mut self.second);
-                (&mut self.first[..], &mut self.second[..])
+impl<T: Float> Task<'_, T> {
+    /// Updates a run of elements. Returns how many gradients were not finite.
+    #[inline(always)]
+    pub fn update(
+        &self,
+        job: &mut Job,
+        run: Range<usize>,
+        scratch: &mut Option<Scratch<T>>,
+    ) -> usize {
+        let (mut non_finite, mut known_peak) = (0, None);
+        for tile in tiles(run.clone()) {
+            if self.flushes() {
+                self.flush_state(job, &tile);
             }
-            StateFormat::Int8 => {
-                let (first_values, second_values) =
-                    (singles(&mut self.first), singles(&mut self.second));
-                decode_blocks(
-                    part(first, &padded),
-                    part(second, &padded),
-                    part(scales, &blocks),
-                    first_values,
-                    second_values,
-                );
-                (&mut self.first[..], &mut self.second[..])
+            // Looking first is cheaper than guarding every element. A NaN fails this too.
+            let peak = known_peak.unwrap_or_else(|| self.peak(job, &tile));
+            let plain_grads = (peak * self.constants.grad_scale).abs() <= self.grad_limit
+                && self.grad_prescale == T::of(1.0);
+            let upcoming = Some(tile.end..tile.end + TILE).filter(|next| next.end <= run.end);
+            known_peak = None;
+            if plain_grads && self.goes_directly(tile.len()) {
+                let peak =
+                    self.update_directly(job, &tile, upcoming.as_ref().unwrap_or(&tile), scratch);
+                known_peak = upcoming.and(peak);
+            } else {
+                non_finite +=
+                    scratch.get_or_insert_with(Scratch::new).update(self, job, &tile, plain_grads);
             }
-        };
-
-        let non_finite = if direct_bf16 {
-            (sweeps.bf16_params)(
-                constants,
-                noise,
-                part(weights, &tile),
-                part(grads, &tile),
-                wide_first,
-                wide_second,
-                third,
-                rates,
-            )
-        } else {
-            let wide_grads = by_format!(precision.grads, Codec => {
-                widen::<Codec, T>(part(grads, &tile), &mut self.grads);
-                &self.grads[..]
-            }, _ => &cast(grads)[tile.clone()]);
-            let wide_weights = full_weights(*precision, weights, master, &mut self.weights, &tile);
-            let non_finite = (sweeps.wide)(
-                constants,
-                noise,
-                wide_weights,
-                wide_grads,
-                wide_first,
-                wide_second,
-                third,
-                rates,
-            );
-            if !average.is_empty() {
-                move_average(part(average, &tile), wide_weights, task.average_share);
-            }
-            by_format!(precision.params, Codec => {
-                let updated = if precision.master_weights { part(master, &tile) } else { &mut self.weights[..len] };
-                match precision.rounds_stochastically() {
-                    true => narrow::<Codec, T, _>(updated, noise, |draw| Some(draw.weight()), part(weights, &tile)),
-                    false => narrow::<Codec, T, _>(updated, noise, |_| None, part(weights, &tile)),
-                }
-            }, _ => {});
-            non_finite
-        };
-
-        match precision.state {
-            StateFormat::F32 => {}
-            StateFormat::Bf16 => {
-                narrow::<Bf16, T, _>(
-                    &self.first,
-                    noise,
-                    |draw| Some(draw.first()),
-                    part(first, &tile),
-                );
-                narrow::<Bf16, T, _>(
-                    &self.second,
-                    noise,
-                    |draw| Some(draw.second()),
-                    part(second, &tile),
-                );
-            }
-            StateFormat::Int8 => {
-                let [first_values, second_values] = [&mut self.first, &mut self.second]
-                    .map(|values| singles(&mut values[..padded.len()]));
-                encode_blocks(
-                    first_values,
-                    second_values,
-                    noise,
-                    part(first, &padded),
-                    part(second, &padded),
-                    part(scales, &blocks),
-                );
-            }
+            self.zero_grads(job, tile);
         }
         non_finite
     }
 
-    /// Starts the average of elements that have none.
-    pub fn seed_average(&mut self, task: &Task<T>, job: &mut Job, tile: Range<usize>) {
-        let PerArray([weights, .., master, average, _]) = &mut job.view;
-        let weights = full_weights(task.precision, weights, master, &mut self.weights, &tile);
-        move_average(part(average, &tile), weights, T::of(0.0));
+    pub fn flushes(&self) -> bool {
+        self.constants.step.count.is_multiple_of(FLUSH_INTERVAL)
     }
-}
 
-vectorised! {
-    fn widen<H: Half, T: Float>(stored: &[u16], values: &mut [T]) {
-        for (value, &stored) in values.iter_mut().zip(stored) {
-            *value = H::widen(stored).into();
+    /// 8-bit state is flushed while it is staged.
+    fn flush_state(&self, job: &mut Job, tile: &Range<usize>) {
+        flush::<T>(part(job.view[Array::Third], tile));
+        for array in [Array::First, Array::Second] {
+            match self.precision.state {
+                StateFormat::F32 => flush::<T>(part(job.view[array], tile)),
+                StateFormat::Bf16 => flush_bf16(part(job.view[array], tile)),
+                StateFormat::Int8 => {}
+            }
         }
     }
 
-    fn narrow<H: Half, T: Float, D: Fn(Draw) -> Option<u32>>(values: &[T], noise: Noise, draw: D, stored: &mut [u16]) {
-        let mut noise = noise;
-        for (stored, value) in stored.iter_mut().zip(values) {
-            *stored = H::narrow(value.to_f32(), draw(noise.draw()));
+    #[inline(always)]
+    fn peak(&self, job: &Job, tile: &Range<usize>) -> T {
+        let grads = &*job.view[Array::Grads];
+        by_format!(
+            self.precision.grads,
+            Codec => Codec::widen(peak_of_halves(&cast(grads)[tile.clone()])).into(),
+            _ => peak_of::<T>(&cast(grads)[tile.clone()])
+        )
+    }
+
+    #[inline(always)]
+    fn goes_directly(&self, len: usize) -> bool {
+        self.column_rates.is_none()
+            && match self.route {
+                Route::Wide => true,
+                Route::Bf16Params | Route::AllBf16 => len.is_multiple_of(2),
+                Route::Compact => len.is_multiple_of(BLOCK) && !self.flushes(),
+                Route::Staged => false,
+            }
+    }
+
+    /// Returns the largest magnitude among the `upcoming` gradients, if the loop looked at them.
+    #[inline(always)]
+    fn update_directly(
+        &self,
+        job: &mut Job,
+        tile: &Range<usize>,
+        upcoming: &Range<usize>,
+        scratch: &mut Option<Scratch<T>>,
+    ) -> Option<T> {
+        let Self { sweeps, constants, .. } = self;
+        let PerArray([weights, grads, first, second, third, _, average, scales]) = &mut job.view;
+        let noise = Noise::new(self.noise_key, (job.start + tile.start) as u32);
+        macro_rules! sweep {
+            ($sweep:expr) => {{
+                let grads = [&cast(grads)[tile.clone()], &cast(grads)[upcoming.clone()]];
+                let (first, second, third) =
+                    (part(first, tile), part(second, tile), part(third, tile));
+                Some($sweep(
+                    constants,
+                    noise,
+                    part(weights, tile),
+                    grads,
+                    first,
+                    second,
+                    third,
+                    &[],
+                ))
+            }};
         }
-    }
-
-    fn reconcile<H: Half>(stored: &[u16], master: &mut [f32]) {
-        for (master, &stored) in master.iter_mut().zip(stored) {
-            *master = full_weight::<H>(stored, *master);
+        match self.route {
+            Route::Wide => {
+                let peak = sweep!(sweeps.wide);
+                if !average.is_empty() {
+                    super::stages::move_average(
+                        part(average, tile),
+                        part(weights, tile),
+                        self.average_share,
+                    );
+                }
+                peak
+            }
+            Route::Bf16Params => sweep!(sweeps.bf16_params),
+            Route::AllBf16 => sweep!(sweeps.all_bf16),
+            Route::Compact => {
+                let encoder = &mut scratch.get_or_insert_with(Scratch::new).encoder;
+                let scales = part(scales, &(tile.start / BLOCK..tile.end / BLOCK));
+                let (first, second) = (part(first, tile), part(second, tile));
+                encoder.spread(scales);
+                (sweeps.compact)(
+                    constants,
+                    noise,
+                    part(weights, tile),
+                    part(grads, tile),
+                    first,
+                    second,
+                    encoder,
+                );
+                finish_blocks(encoder, noise, first, second, scales);
+                None
+            }
+            Route::Staged => unreachable!("a staged tile does not go directly"),
         }
-    }
-
-    fn move_average<T: Float>(average: &mut [T], weights: &[T], share: T) {
-        for (average, &weight) in average.iter_mut().zip(weights) {
-            *average = next_average(*average, weight, share);
-        }
-    }
-
-    fn decode_blocks(first_codes: &[u8], second_codes: &[u8], scales: &[u32], first: &mut [f32], second: &mut [f32]) {
-        int8::decode(Moments { first: first_codes, second: second_codes }, scales, Moments { first, second });
-    }
-
-    fn encode_blocks(first: &mut [f32], second: &mut [f32], noise: Noise, first_codes: &mut [u8], second_codes: &mut [u8], scales: &mut [u32]) {
-        let (mut noise, codes) = (noise, Moments { first: first_codes, second: second_codes });
-        int8::encode(Moments { first, second }, || noise.draw(), codes, scales);
     }
 }

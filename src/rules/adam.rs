@@ -129,7 +129,6 @@ impl Kernel for Adam {
     #[inline(always)]
     fn apply<T: Float>(step: &Step<T>, lr: T, grad: T, mut x: Values<T>) -> Values<T> {
         let [share1, share2, eps, coupled_decay, decoupled_decay, ..] = step.options;
-        let one = T::of(1.0);
         let grad = within(grad + coupled_decay * x.weight, SQUARABLE);
         x.first = blend(x.first, grad, share1);
         x.second = blend(x.second, grad * grad, share2);
@@ -138,9 +137,11 @@ impl Kernel for Adam {
             x.third = max(x.third, x.second);
             square = x.third;
         }
-        let divisor = square.sqrt() * (one / step.correction[1].sqrt()) + eps;
-        let change = ratio(lr * (one / step.correction[0]) * x.first, divisor);
-        x.weight = x.weight - (lr * decoupled_decay * x.weight + change);
+        // The corrections move onto the constants, off the path through the root.
+        let root2 = step.correction[1].sqrt();
+        let change =
+            ratio(lr * (root2 / step.correction[0]) * x.first, square.sqrt() + eps * root2);
+        x.weight = (x.weight - lr * decoupled_decay * x.weight) - change;
         x
     }
 }

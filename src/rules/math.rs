@@ -2,8 +2,8 @@
 
 use std::ops::{Add, Div, Mul, Neg, Sub};
 
-/// Where values saturate: just under the largest `f32`.
-pub(crate) const HUGE: f64 = 3.4e38;
+/// Where values saturate: just under the largest bf16, so that rounding up stays finite.
+pub(crate) const HUGE: f64 = 3.38e38;
 /// Rules that square a gradient limit it to this first, so the step keeps its usual size.
 pub(crate) const SQUARABLE: f64 = 1e18;
 
@@ -21,6 +21,9 @@ pub trait Float:
     + Div<Output = Self>
     + Neg<Output = Self>
 {
+    /// The unsigned integer of the same size.
+    type Bits: bytemuck::Pod + Ord;
+
     /// The nearest value.
     fn of(value: f64) -> Self;
     /// The nearest `f32`.
@@ -31,11 +34,15 @@ pub trait Float:
     fn abs(self) -> Self;
     /// Whether this is +0, as opposed to -0 or anything else.
     fn has_zero_bits(self) -> bool;
+    /// The bits without the sign. They order like magnitudes, with NaN above all.
+    fn magnitude_bits(self) -> Self::Bits;
 }
 
 macro_rules! float {
-    ($type:ty) => {
+    ($type:ty, $bits:ty) => {
         impl Float for $type {
+            type Bits = $bits;
+
             #[inline(always)]
             fn of(value: f64) -> Self {
                 value as $type
@@ -56,11 +63,15 @@ macro_rules! float {
             fn has_zero_bits(self) -> bool {
                 self.to_bits() == 0
             }
+            #[inline(always)]
+            fn magnitude_bits(self) -> $bits {
+                self.abs().to_bits()
+            }
         }
     };
 }
-float!(f32);
-float!(f64);
+float!(f32, u32);
+float!(f64, u64);
 
 // Unlike `f32::max` and `f32::min`, these two compile to one instruction.
 #[inline(always)]
@@ -89,9 +100,4 @@ pub(crate) fn blend<T: Float>(old: T, fresh: T, share: T) -> T {
 pub(crate) fn ratio<T: Float>(x: T, divisor: T) -> T {
     let quotient = x / divisor;
     if divisor > T::of(0.0) { quotient } else { T::of(0.0) }
-}
-
-#[inline(always)]
-pub(crate) fn is_finite<T: Float>(x: T) -> bool {
-    x.abs() < T::of(f64::INFINITY)
 }
