@@ -16,8 +16,11 @@ fn f16_widen(lanes: vec4u) -> vec4u {
 
 fn f16_narrow(bits: vec4u, noise: vec4u, stochastic: bool) -> vec4u {
     let magnitude = min(bits & vec4(~SIGN), vec4(F16_MAX));
-    // Adding the smallest normal number lines a subnormal's bits up with a normal one's.
-    let subnormal = bitcast<vec4u>(bitcast<vec4f>(magnitude) + 0x1p-14f) - F16_MIN_NORMAL;
+    // Adding the smallest normal number lines a subnormal's bits up with a normal one's. The
+    // bits that it drops leave a mark, or a value beside a tie would round as the tie.
+    let marked = (magnitude | ((magnitude & vec4(0x7ffu)) + 0x7ffu)) & vec4(~0x7ffu);
+    let addend = select(marked, magnitude, stochastic);
+    let subnormal = bitcast<vec4u>(bitcast<vec4f>(addend) + 0x1p-14f) - F16_MIN_NORMAL;
     let fixed = select(magnitude - F16_REBIAS, subnormal, magnitude < vec4(F16_MIN_NORMAL));
     let to_even = 0xfffu + ((fixed >> vec4(13u)) & vec4(1u));
     let rounded = (fixed + select(to_even, noise >> vec4(3u), stochastic)) >> vec4(13u);

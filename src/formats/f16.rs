@@ -22,9 +22,12 @@ impl Half for F16 {
     #[inline(always)]
     fn narrow(value: f32, noise: Option<u32>) -> u16 {
         let magnitude = value.abs().to_bits().min(MAX);
-        // Adding the smallest normal number lines a subnormal's bits up with a normal one's.
+        // Adding the smallest normal number lines a subnormal's bits up with a normal one's. The
+        // bits that it drops leave a mark, or a value beside a tie would round as the tie.
+        let marked = (magnitude | ((magnitude & 0x7ff) + 0x7ff)) & !0x7ff;
+        let addend = if noise.is_some() { magnitude } else { marked };
         let subnormal =
-            (f32::from_bits(magnitude) + f32::from_bits(MIN_NORMAL)).to_bits() - MIN_NORMAL;
+            (f32::from_bits(addend) + f32::from_bits(MIN_NORMAL)).to_bits() - MIN_NORMAL;
         let fixed = if magnitude < MIN_NORMAL { subnormal } else { magnitude - REBIAS };
         let to_even = 0xfff + ((fixed >> 13) & 1);
         let rounded = (fixed + noise.map_or(to_even, |noise| noise >> 3)) >> 13;
