@@ -3,10 +3,10 @@
 use super::pipelines::dispatch;
 use super::shader::{CONTROL_THREADS, Shader};
 use super::store::{Segment, allocate};
-use super::{ALIGNMENT, BufferRange, GpuOptimizer, OnGpu, faults, step_offset};
+use super::{ALIGNMENT, BufferRange, Gpu, GpuOptimizer, OnGpu, faults, step_offset};
 use crate::layout::{Array, Coding};
 use crate::optimizer::{Change, Engine, block_on};
-use crate::{Description, Result, Tensor, TensorId};
+use crate::{Description, Format, Result, Sgd, Storage, Tensor, TensorId};
 
 impl GpuOptimizer {
     /// Grows, prunes or reorders the rows of `ids`, which must have equally many.
@@ -41,6 +41,14 @@ impl GpuOptimizer {
         let resized = old.resized(ids, origins.size / 4)?;
         let segments = allocate(gpu, &resized, ids).await?;
 
+        // Invalid origins are counted while an array moves. Where none does, a stand-in moves.
+        let moves = |(id, targets): (&TensorId, &Vec<Segment>)| {
+            !targets.is_empty()
+                && old.owned_layout(&old.tensors[id.0]).0.iter().any(Option::is_some)
+        };
+        let any_moves = ids.iter().zip(&segments).any(moves);
+        let stand_in = if any_moves { Vec::new() } else { words(gpu, origins.size / 4).await? };
+
         let record = |encoder: &mut wgpu::CommandEncoder| {
             let mut pass = encoder.begin_compute_pass(&Default::default());
             pass.set_pipeline(&gpu.pipeline(Shader::Gather)?);
@@ -63,6 +71,12 @@ impl GpuOptimizer {
                         .try_for_each(|target| gather.record(&mut pass, sources, target))?;
                 }
             }
+            for target in &stand_in {
+                let tensor = &Tensor::new("", [old.tensors[first.0].rows() as usize]);
+                let (array, coding) = (Array::Weights, Coding::Float(Format::F32));
+                Gather { backend, description: old, tensor, array, coding, origins, counts }
+                    .record(&mut pass, &[], target)?;
+            }
             drop(pass);
             // Fresh rows have no average yet.
             for id in ids {
@@ -82,6 +96,14 @@ impl GpuOptimizer {
         backend.changed(Change::Work);
         Ok(())
     }
+}
+
+/// Room for `len` words, as the weights of a tensor that has nothing else.
+async fn words(gpu: &Gpu, len: u64) -> Result<Vec<Segment>> {
+    let mut description = Description::new(Sgd::default());
+    let tensor = Tensor::new("row origins", [len as usize]).storage(Storage::BorrowedGrads);
+    let id = description.add_tensor(tensor);
+    Ok(allocate(gpu, &description, &[id]).await?.remove(0))
 }
 
 /// The moves of one array.
