@@ -22,7 +22,7 @@ mod transfer;
 pub mod verify;
 
 pub use checkpoint::{Checkpoint, LoadOptions, Progress, SavedTensor, Weights};
-pub use compare::{Comparison, Difference, compare, compare_async};
+pub use compare::{Comparison, Difference, Yardstick, compare, compare_async};
 pub use control::Report;
 pub use cpu::{CpuOptimizer, Element, Lent, OnCpu, Reference};
 pub use description::{Description, Group, GroupId, Storage, Tensor, TensorId};
@@ -41,3 +41,7 @@ pub use {half, wgpu};
 #[cfg(doctest)]
 #[doc = include_str!("../docs/browser.md")]
 mod browser {}
+
+#[cfg(doctest)]
+#[doc = include_str!("../docs/validation.md")]
+mod validation {}

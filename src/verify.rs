@@ -11,10 +11,12 @@
 //! # Ok::<(), fusestep::Error>(())
 //! ```
 
+use crate::compare::{compare_with_twin, f32_tolerance};
 use crate::optimizer::block_on;
 use crate::{
-    Backend, Comparison, Decay, Description, DynamicScale, Format, Group, LossScale, Optimizer,
-    Precision, Reference, Result, Rule, Schedule, StateFormat, StepOptions, Tensor, compare_async,
+    Backend, Comparison, CpuOptimizer, Decay, Description, Difference, DynamicScale, Format, Group,
+    LossScale, Optimizer, Precision, Reference, Report, Result, Rule, Schedule, StateFormat,
+    StepOptions, Tensor, compare_async,
 };
 
 /// Large, so that a wrong update stands out from the weights' own rounding.
@@ -38,7 +40,7 @@ pub struct Check {
 fn everything() -> StepOptions {
     StepOptions {
         max_grad_norm: Some(15.0),
-        max_grad_value: Some(0.3),
+        max_grad_value: Some(0.25),
         loss_scale: Some(LossScale::Dynamic(DynamicScale {
             init_scale: 256.0,
             growth_interval: 6,
@@ -124,15 +126,19 @@ impl Check {
         let mut description = Description::new(self.group);
         description.options = self.options;
         let row_len = if self.group.precision.state == StateFormat::Int8 { 32 } else { 10 };
-        for (name, shape) in
-            [("rows", &[37, row_len][..]), ("empty", &[0]), ("long", &[4099]), ("short", &[131])]
-        {
+        for (name, shape) in [
+            ("rows", &[4096 / row_len + 1, row_len][..]),
+            ("empty", &[0]),
+            ("long", &[4099]),
+            ("short", &[131]),
+        ] {
             description.add_tensor(Tensor::new(name, shape));
         }
         description
     }
 
-    /// Runs a new optimizer beside the reference, and compares them.
+    /// Runs a new optimizer beside the reference, and compares them. In narrow formats, whose
+    /// noise would hide a small error, it is also held to the CPU path.
     pub fn run<B: Backend>(&self, optimizer: Optimizer<B>) -> Result<Comparison> {
         block_on(self.run_async(optimizer))
     }
@@ -143,7 +149,35 @@ impl Check {
         let scales =
             self.drive(&mut reference, |reference, _| Ok(reference.report()?.loss_scale))?;
         self.drive(&mut optimizer, |_, step| Ok(scales[step]))?;
-        compare_async(&optimizer, &reference).await
+        let mut differences = compare_async(&optimizer, &reference).await?.differences;
+        differences
+            .extend(self.compare_reports(optimizer.report_async().await?, reference.report()?));
+        if self.group.precision != Precision::default() {
+            let mut twin = CpuOptimizer::new(self.description())?;
+            self.drive(&mut twin, |_, step| Ok(scales[step]))?;
+            differences.extend(compare_with_twin(&optimizer, &twin, &reference).await?);
+        }
+        Ok(Comparison::new(differences))
+    }
+
+    /// The numbers that differ. Clipping, and rules that divide by the gradient's size, would hide
+    /// a wrong loss scale from the weights.
+    fn compare_reports(&self, got: Report, expected: Report) -> impl Iterator<Item = Difference> {
+        let rounded = f32_tolerance(self.steps);
+        let numbers = |report: Report| {
+            [
+                ("applied_steps", report.applied_steps.into(), 0.0),
+                ("total_non_finite", report.total_non_finite.into(), 0.0),
+                ("loss_scale", report.loss_scale.into(), 0.0),
+                ("grad_norm", report.grad_norm.unwrap_or(0.0), rounded),
+            ]
+        };
+        let pairs = numbers(got).into_iter().zip(numbers(expected));
+        pairs
+            .map(|((name, got, tolerance), (_, expected, _))| {
+                Difference::of("report", name, got, expected, tolerance)
+            })
+            .filter(|difference| difference.severity() > 1.0)
     }
 
     /// Feeds the same seeded data to any optimizer. `loss_scale` gives the scale for each step,
@@ -161,8 +195,10 @@ impl Check {
                 .collect()
         };
         let description = optimizer.description().clone();
+        // The noise of narrow weights grows with their size, and must not drown the updates.
+        let size = if self.group.precision.params == Format::F32 { 1.0 } else { 1.0 / 16.0 };
         for (id, tensor) in description.tensors() {
-            optimizer.write_weights(id, &uniform(tensor.elements(), 1.0))?;
+            optimizer.write_weights(id, &uniform(tensor.elements(), size))?;
         }
         let mut scales = Vec::new();
         for step in 0..self.steps as usize {

@@ -1,5 +1,6 @@
 //! The CPU backend: the fast path in f32, and the reference in f64.
 
+mod history;
 mod lent;
 mod measure;
 mod rows;
@@ -19,6 +20,7 @@ use crate::optimizer::{Change, Engine, Setup};
 use crate::{
     Backend, Description, FRESH_ROW, Float, Format, Optimizer, Precision, Report, Result, TensorId,
 };
+pub(crate) use history::History;
 pub use lent::{Element, Lent};
 use store::Store;
 
@@ -37,6 +39,8 @@ pub struct OnCpu<T> {
     /// [`OnCpu::run`], named where `T` is known. That compiles the kernels in this crate, once
     /// and at its optimisation level, instead of in every crate that takes a step.
     run: Run<T>,
+    /// Empty, except in the reference.
+    histories: Vec<History>,
 }
 
 type Run<T> = fn(&mut OnCpu<T>, &Setup, Vec<Lent>) -> Result<()>;
@@ -86,7 +90,13 @@ impl Reference {
         for tensor in &mut description.tensors {
             tensor.storage = crate::Storage::Owned;
         }
-        Self::allocate(description, OnCpu::run)
+        let mut reference = Self::allocate(description, OnCpu::run)?;
+        reference.backend.histories = vec![History::default(); reference.backend.records.len()];
+        Ok(reference)
+    }
+
+    pub(crate) fn history(&self, id: TensorId) -> &History {
+        &self.backend.histories[id.0]
     }
 }
 
@@ -104,6 +114,7 @@ impl<T: Float> Optimizer<OnCpu<T>> {
             masks: vec![None; description.tensors.len()],
             status: Status::new(&description.options),
             run,
+            histories: Vec::new(),
         };
         Self::start(description, backend)
     }
@@ -125,6 +136,9 @@ impl<T: Float> Optimizer<OnCpu<T>> {
         }
         for id in ids {
             self.backend.records[id.0].averaged = false;
+            if let Some(history) = self.backend.histories.get_mut(id.0) {
+                history.gather(&old.tensors[id.0], origins);
+            }
         }
         self.setup.description = resized;
         Ok(())
@@ -145,7 +159,11 @@ impl<T: Float> Engine for OnCpu<T> {
     fn changed(&mut self, _: Change) {}
 
     fn step(&mut self, setup: &Setup) -> Result<()> {
-        (self.run)(self, setup, Vec::new())
+        (self.run)(self, setup, Vec::new())?;
+        for (index, history) in self.histories.iter_mut().enumerate() {
+            history.observe(&self.store, &setup.description, TensorId(index));
+        }
+        Ok(())
     }
 
     fn wait(&self) -> Result<()> {
@@ -191,6 +209,10 @@ impl<T: Float> Engine for OnCpu<T> {
     }
 
     fn write(&mut self, description: &Description, span: &Span, bytes: &[u8]) -> Result<()> {
+        if let (Array::Weights, Some(history)) = (span.array, self.histories.get_mut(span.tensor.0))
+        {
+            history.restart(span, bytes);
+        }
         let target = self.store.span_mut(description, span);
         if Self::is_widened(description, span) {
             for (value, bytes) in store::cast_mut::<T>(target).iter_mut().zip(bytes.as_chunks().0) {

@@ -35,7 +35,10 @@ impl Options for Lion {
 
     fn spec(&self) -> Spec {
         let options = [1.0 - self.betas.0, 1.0 - self.betas.1, self.weight_decay];
-        Spec::new(self.lr, self.maximize, &options, [true, false, false])
+        Spec {
+            takes_sign: true,
+            ..Spec::new(self.lr, self.maximize, &options, [true, false, false])
+        }
     }
 
     fn check(&self) -> Checked {

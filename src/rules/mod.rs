@@ -57,6 +57,8 @@ pub(crate) struct Spec {
     pub initial_second: f64,
     /// The narrowest state format that is safe with these options.
     pub narrowest: StateFormat,
+    /// Whether the step is a sign, which rounding can flip.
+    pub takes_sign: bool,
 }
 
 impl Spec {
@@ -64,7 +66,16 @@ impl Spec {
         let mut options = [0.0; OPTION_COUNT];
         options[..given.len()].copy_from_slice(given);
         let narrowest = StateFormat::Int8;
-        Self { lr, maximize, options, betas: [0.0; 2], keeps, initial_second: 0.0, narrowest }
+        Self {
+            lr,
+            maximize,
+            options,
+            betas: [0.0; 2],
+            keeps,
+            initial_second: 0.0,
+            narrowest,
+            takes_sign: false,
+        }
     }
 
     pub fn step<T: Float>(&self, count: u32) -> Step<T> {
