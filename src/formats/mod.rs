@@ -4,6 +4,8 @@ pub(crate) mod bf16;
 pub(crate) mod f16;
 pub(crate) mod int8;
 pub(crate) mod noise;
+#[cfg(test)]
+pub(crate) mod tests;
 pub(crate) mod weights;
 
 use std::fmt;

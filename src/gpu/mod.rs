@@ -12,6 +12,8 @@ mod resize;
 mod shader;
 mod store;
 mod table;
+#[cfg(test)]
+mod tests;
 
 use std::collections::VecDeque;
 use std::ops::Range;

@@ -1,8 +1,18 @@
 //! All integration tests, one module per promise.
 
+mod borrowing;
+mod buffers;
 mod checkpoints;
 #[cfg(feature = "cli")]
 mod command;
+mod compact;
+mod errors;
+mod guest;
+mod layouts;
 mod replay;
+mod rows;
+mod rules;
+mod runs;
 mod support;
+mod training;
 mod verification;
