@@ -123,7 +123,7 @@ impl Gpu {
         let submission = faults::guarded(&self.device, "a read-back", || {
             let submission = self.submit(copy)?;
             staging.map_async(wgpu::MapMode::Read, .., move |mapped| {
-                drop(on_mapped.send(mapped.map_err(faults::lost)))
+                drop(on_mapped.send(mapped.map_err(|error| error.to_string())))
             });
             Ok(submission)
         })
@@ -136,7 +136,7 @@ impl Gpu {
                 let until_copied =
                     wgpu::PollType::Wait { submission_index: submission, timeout: None };
                 if let Err(error) = faults::poll(&device, until_copied) {
-                    drop(sender.send(Err(error)));
+                    drop(sender.send(Err(error.to_string())));
                 }
             };
             let spawned = std::thread::Builder::new().spawn(wait);
@@ -145,18 +145,18 @@ impl Gpu {
             })?;
         }
         drop(sender);
-        receiver
-            .receive()
-            .await
-            .unwrap_or_else(|| Err(faults::lost("a read-back was abandoned")))?;
-
-        let view = staging.get_mapped_range(..).map_err(faults::lost)?;
+        let mapped = receiver.receive().await.unwrap_or_else(|| Err("it was abandoned".into()));
+        let view = mapped
+            .and_then(|()| staging.get_mapped_range(..).map_err(|error| error.to_string()))
+            .map_err(|cause| faults::unmappable(&self.device, cause))?;
         batch
             .iter()
             .try_for_each(|(piece, at)| sink(&view[*at as usize..][..piece.size as usize]))?;
         drop(view);
-        staging.unmap();
-        Ok(())
+        faults::guarded_now(&self.device, "a read-back", || {
+            staging.unmap();
+            Ok(())
+        })
     }
 
     pub(super) async fn download_vec(&self, range: BufferRange) -> Result<Vec<u8>> {

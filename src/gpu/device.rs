@@ -215,7 +215,9 @@ impl Gpu {
             mapped_at_creation: true,
         };
         let buffer = self.device.create_buffer(&descriptor);
-        let mut view = buffer.get_mapped_range_mut(..).map_err(faults::lost)?;
+        let mut view = buffer
+            .get_mapped_range_mut(..)
+            .map_err(|error| faults::unmappable(&self.device, error))?;
         view.slice(..size as usize).copy_from_slice(bytemuck::cast_slice(words));
         drop(view);
         buffer.unmap();

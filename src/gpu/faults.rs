@@ -5,18 +5,49 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use crate::optimizer::block_on;
 use crate::{Error, Result};
 
-pub(super) fn lost(cause: impl ToString) -> Error {
+fn lost(cause: impl ToString) -> Error {
     Error::DeviceLost(cause.to_string())
 }
 
-/// wgpu panics in a few calls on a lost device.
-fn caught<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
-    catch_unwind(AssertUnwindSafe(work)).unwrap_or_else(|panic| {
+/// The error for a buffer that could not be mapped. In a browser this is how a loss shows.
+pub(super) fn unmappable(device: &wgpu::Device, cause: impl ToString) -> Error {
+    if cfg!(target_family = "wasm") {
+        return lost(cause);
+    }
+    let refused = || Error::Device { what: "a buffer mapping".into(), cause: cause.to_string() };
+    check_alive(device).err().unwrap_or_else(refused)
+}
+
+/// Fails if the device is lost or destroyed. A browser cannot say at once, and passes.
+///
+/// A lost device swallows every error, and the one callback that tells of it may be the caller's.
+/// So this makes an invalid request, which allocates nothing, and listens for the complaint.
+pub(super) fn check_alive(device: &wgpu::Device) -> Result<()> {
+    if cfg!(target_family = "wasm") {
+        return Ok(());
+    }
+    let scope = device.push_error_scope(wgpu::ErrorFilter::Validation);
+    drop(device.create_buffer(&wgpu::BufferDescriptor {
+        label: Some("fusestep check for a lost device, invalid on purpose"),
+        size: 0,
+        usage: wgpu::BufferUsages::empty(),
+        mapped_at_creation: false,
+    }));
+    let complaint = pollster::block_on(scope.pop());
+    complaint.map(drop).ok_or_else(|| lost("it was destroyed, or its driver failed"))
+}
+
+/// A lost device comes before any other error, which it would have caused. wgpu panics in a few
+/// calls on one.
+fn watched<T>(device: &wgpu::Device, what: &str, work: impl FnOnce() -> Result<T>) -> Result<T> {
+    let outcome = catch_unwind(AssertUnwindSafe(work));
+    check_alive(device)?;
+    outcome.unwrap_or_else(|panic| {
         let message = panic
             .downcast_ref::<String>()
             .map(String::as_str)
             .or(panic.downcast_ref::<&str>().copied());
-        Err(lost(message.unwrap_or("wgpu panicked")))
+        Err(Error::Device { what: what.into(), cause: message.unwrap_or("wgpu panicked").into() })
     })
 }
 
@@ -29,11 +60,14 @@ pub(super) fn guarded<T, W: FnOnce() -> Result<T>>(
     use wgpu::ErrorFilter::{Internal, OutOfMemory, Validation};
     let [outer, middle, inner] =
         [Validation, Internal, OutOfMemory].map(|filter| device.push_error_scope(filter));
-    let result = caught(work);
+    let result = watched(device, what, work);
     // A failed allocation comes first: it causes validation errors wherever it is used.
     let verdicts = [inner.pop(), middle.pop(), outer.pop()];
     let what = what.to_owned();
     async move {
+        if matches!(result, Err(Error::DeviceLost(_))) && cfg!(not(target_family = "wasm")) {
+            return result;
+        }
         for verdict in verdicts {
             match verdict.await {
                 Some(wgpu::Error::OutOfMemory { .. }) => return Err(Error::OutOfMemory { what }),
@@ -55,5 +89,7 @@ pub(super) fn guarded_now<T>(
 }
 
 pub(super) fn poll(device: &wgpu::Device, how: wgpu::PollType) -> Result<()> {
-    caught(|| device.poll(how).map(drop).map_err(lost))
+    let refused =
+        |error: wgpu::PollError| Error::Device { what: "a wait".into(), cause: error.to_string() };
+    watched(device, "a wait", || device.poll(how).map(drop).map_err(refused))
 }

@@ -16,6 +16,7 @@ impl GpuOptimizer {
     /// recorded. The `write_` calls take effect before everything in the next submit, even steps
     /// that were recorded earlier.
     pub fn record(&mut self, encoder: &mut wgpu::CommandEncoder) -> Result<()> {
+        faults::check_alive(&self.backend.gpu.device)?;
         self.backend.record(&self.setup, encoder)
     }
 
@@ -34,6 +35,7 @@ impl GpuOptimizer {
 
     /// The dispatches in the next step. Builds its pipelines, if they are not yet built.
     pub fn dispatches(&mut self) -> Result<usize> {
+        faults::check_alive(&self.backend.gpu.device)?;
         Ok(self.backend.refresh(&self.setup)?.0.dispatches())
     }
 
@@ -150,16 +152,20 @@ impl PendingReport {
     /// The report, once its encoder has been submitted and has run. Never waits.
     pub fn try_read(&mut self) -> Result<Option<Report>> {
         if self.arrived.is_none() {
-            faults::poll(&self.device, wgpu::PollType::Poll)?;
+            let device = &self.device;
+            faults::poll(device, wgpu::PollType::Poll)?;
             match self.mapped.try_recv() {
-                Ok(mapped) => mapped.map_err(faults::lost)?,
+                Ok(mapped) => mapped.map_err(|error| faults::unmappable(device, error))?,
                 Err(TryRecvError::Empty) => return Ok(None),
                 Err(TryRecvError::Disconnected) => {
                     let cause = "its encoder was dropped, or reading it has failed before".into();
                     return Err(Error::Device { what: "a report".into(), cause });
                 }
             }
-            let view = self.staging.get_mapped_range(..).map_err(faults::lost)?;
+            let view = self
+                .staging
+                .get_mapped_range(..)
+                .map_err(|error| faults::unmappable(device, error))?;
             self.arrived = Some(bytemuck::pod_read_unaligned::<Status>(&view).report());
         }
         Ok(self.arrived)

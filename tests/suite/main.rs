@@ -7,6 +7,7 @@ mod checkpoints;
 mod command;
 mod compact;
 mod errors;
+mod faults;
 mod guest;
 mod layouts;
 mod replay;

@@ -19,6 +19,14 @@ pub fn gpu() -> &'static Gpu {
     &GPU
 }
 
+/// Runs `program` after the shell commands `setup`, which set limits such as `ulimit -v`.
+#[cfg(unix)]
+pub fn limited(setup: &str, program: impl AsRef<std::ffi::OsStr>) -> std::process::Command {
+    let mut command = std::process::Command::new("sh");
+    command.args(["-c", &format!("{setup}; exec \"$@\""), "sh"]).arg(program);
+    command
+}
+
 /// Makes two tests of a body that is generic over the backend. `$new` makes an optimizer from a
 /// description, and returns a `Result`.
 macro_rules! on_both {

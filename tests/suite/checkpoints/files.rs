@@ -78,13 +78,12 @@ fn running_out_of_space_leaves_the_previous_file_and_no_other() {
     let folder = tempfile::tempdir().unwrap();
     let path = folder.path().join("run.safetensors");
     counter().save(&path).unwrap();
-    let output = Command::new("sh")
-        .args(["-c", "trap '' XFSZ; ulimit -f 100; exec \"$@\"", "sh"])
-        .arg(env::current_exe().unwrap())
-        .args(SAVER)
-        .env(SAVER_PATH, &path)
-        .output()
-        .unwrap();
+    let output =
+        crate::support::limited("trap '' XFSZ; ulimit -f 100", env::current_exe().unwrap())
+            .args(SAVER)
+            .env(SAVER_PATH, &path)
+            .output()
+            .unwrap();
     let message = String::from_utf8_lossy(&output.stderr);
     assert!(message.contains(&format!("cannot write {path:?}: File too large")), "{message}");
     assert_eq!((count_at(&path), files_in(&folder)), (0, 1));
