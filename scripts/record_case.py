@@ -53,15 +53,15 @@ class Recorder:
         self._tensors: list[Json] = []
         # The options that a replay would hold at this point, one entry per group.
         self._replayed: list[Json] = [
-            options | {"lr": _plain(group.get("initial_lr", group["lr"]))}
+            options | {"lr": plain_option(group.get("initial_lr", group["lr"]))}
             for _, group, options in self._groups()
         ]
         first = self._replayed[0]
-        first_defaults = _defaults(first["rule"])
+        first_defaults = default_options(first["rule"])
         self._optimizer = _differences(first, first_defaults)
         for (optimizer, group, _), options in zip(self._groups(), self._replayed):
             same_rule = options["rule"] == first["rule"]
-            base = first if same_rule else _defaults(options["rule"])
+            base = first if same_rule else default_options(options["rule"])
             for param in group["params"]:
                 self._add_tensor(optimizer, param, _differences(options, base))
 
@@ -102,8 +102,8 @@ class Recorder:
                 raise ValueError(f"no rule matches {type(optimizer).__name__}")
             for group in optimizer.param_groups:
                 options = {
-                    key: _plain(group.get(key, default))
-                    for key, default in _defaults(rule).items()
+                    key: plain_option(group.get(key, default))
+                    for key, default in default_options(rule).items()
                 }
                 yield optimizer, group, {"rule": rule} | options
 
@@ -162,18 +162,18 @@ def write_case(path: str | Path, case: Json) -> None:
     Path(path).write_text("{\n" + ",\n".join(lines) + "\n}\n")
 
 
-def _defaults(rule: str) -> Json:
+def default_options(rule: str) -> Json:
     parameters = inspect.signature(RULES[rule]).parameters
     return {
-        key: _plain(parameter.default)
+        key: plain_option(parameter.default)
         for key, parameter in parameters.items()
         if key not in _NOT_MATHEMATICAL
     }
 
 
-def _plain(option: Any) -> Any:
+def plain_option(option: Any) -> Any:
     if isinstance(option, tuple | list):
-        return [_plain(x) for x in option]
+        return [plain_option(x) for x in option]
     return option.item() if isinstance(option, Tensor) else option
 
 

@@ -45,3 +45,7 @@ mod browser {}
 #[cfg(doctest)]
 #[doc = include_str!("../docs/validation.md")]
 mod validation {}
+
+#[cfg(doctest)]
+#[doc = include_str!("../docs/checkpoints.md")]
+mod checkpoints {}

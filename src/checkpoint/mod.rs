@@ -70,6 +70,11 @@ impl SavedTensor {
         self.has(Array::Weights)
     }
 
+    /// Whether it has an f32 master copy of its weights.
+    pub fn has_master_weights(&self) -> bool {
+        self.has(Array::Master)
+    }
+
     /// Whether a moving average was saved.
     pub fn has_average(&self) -> bool {
         self.has(Array::Average)

@@ -2,6 +2,7 @@
 
 mod bench;
 mod device;
+mod inspect;
 mod replay;
 mod verify;
 
@@ -33,6 +34,8 @@ enum Command {
     Verify(verify::Arguments),
     /// Run a recorded case, and check the results that it expects
     Replay(replay::Arguments),
+    /// Check a checkpoint and describe it
+    Inspect(inspect::Arguments),
 }
 
 /// The error for a result that is wrong, as opposed to input that cannot be used.
@@ -55,6 +58,7 @@ fn main() -> ExitCode {
         Command::Bench(arguments) => bench::run(&arguments, &device, out),
         Command::Verify(arguments) => verify::run(&arguments, &device, out),
         Command::Replay(arguments) => replay::run(&arguments, &device, out),
+        Command::Inspect(arguments) => inspect::run(&arguments, out),
     };
     let Err(error) = result else { return ExitCode::SUCCESS };
     if error.downcast_ref::<io::Error>().is_some_and(|io| io.kind() == io::ErrorKind::BrokenPipe) {

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 use fusestep::limits::MAX_CASE_BYTES;
 use fusestep::replay::{Case, Outcome};
-use fusestep::{Backend, CpuOptimizer, GpuOptimizer, Optimizer};
+use fusestep::{Backend, Checkpoint, CpuOptimizer, GpuOptimizer, LoadOptions, Optimizer, Weights};
 
 use crate::Mismatch;
 use crate::device::{Choice, Device, Info};
@@ -22,6 +22,15 @@ pub struct Arguments {
     /// Print one JSON object, with the final weights in `params`
     #[arg(long)]
     json: bool,
+    /// Start from this checkpoint's weights, state and step counts, with the case's options
+    #[arg(long, value_name = "FILE")]
+    load: Option<PathBuf>,
+    /// Let `--load` round or drop what the case's formats cannot hold
+    #[arg(long, requires = "load")]
+    allow_narrowing: bool,
+    /// Save a checkpoint after the last step
+    #[arg(long, value_name = "FILE")]
+    save: Option<PathBuf>,
 }
 
 #[derive(serde::Serialize)]
@@ -40,9 +49,34 @@ fn read(path: &Path) -> Result<Case> {
     Ok(Case::parse(&bytes)?)
 }
 
-fn replay<B: Backend>(case: &Case, mut optimizer: Optimizer<B>) -> Result<Outcome> {
-    case.write_weights(&mut optimizer)?;
-    Ok(case.run(&mut optimizer)?)
+fn load<B: Backend>(
+    optimizer: &mut Optimizer<B>,
+    path: &Path,
+    allow_narrowing: bool,
+) -> Result<()> {
+    let checkpoint = Checkpoint::open(path)?;
+    let has_weights = checkpoint.tensors().any(|(_, saved)| saved.has_weights());
+    let weights = if has_weights { Weights::Owned } else { Weights::None };
+    let options = LoadOptions { weights, allow_narrowing, keep_options: true };
+    Ok(optimizer.load_from(&checkpoint, options)?)
+}
+
+fn replay<B: Backend>(
+    arguments: &Arguments,
+    case: &Case,
+    mut optimizer: Optimizer<B>,
+) -> Result<Outcome> {
+    let case_path = || arguments.case.display().to_string();
+    case.write_weights(&mut optimizer).with_context(case_path)?;
+    if let Some(path) = &arguments.load {
+        load(&mut optimizer, path, arguments.allow_narrowing)
+            .with_context(|| path.display().to_string())?;
+    }
+    let outcome = case.run(&mut optimizer).with_context(case_path)?;
+    if let Some(path) = &arguments.save {
+        optimizer.save(path)?;
+    }
+    Ok(outcome)
 }
 
 pub fn run(arguments: &Arguments, choice: &Choice, out: &mut impl Write) -> Result<()> {
@@ -50,10 +84,9 @@ pub fn run(arguments: &Arguments, choice: &Choice, out: &mut impl Write) -> Resu
     let case = read(&arguments.case).with_context(path)?;
     let device = choice.open_for_speed()?;
     let outcome = match &device {
-        Device::Cpu => replay(&case, CpuOptimizer::new(case.description())?),
-        Device::Gpu(gpu) => replay(&case, GpuOptimizer::new(gpu, case.description())?),
-    }
-    .with_context(path)?;
+        Device::Cpu => replay(arguments, &case, CpuOptimizer::new(case.description())?),
+        Device::Gpu(gpu) => replay(arguments, &case, GpuOptimizer::new(gpu, case.description())?),
+    }?;
 
     if arguments.json {
         let line = Line { device: device.info(), passed: outcome.passed(), outcome: &outcome };

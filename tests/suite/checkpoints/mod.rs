@@ -1,5 +1,7 @@
 //! Checkpoints lose nothing: not in a resumed run, a conversion, a crash or a damaged file.
 
+#[cfg(feature = "cli")]
+mod command;
 mod converting;
 mod damage;
 mod files;
