@@ -135,7 +135,7 @@ impl Gpu {
             let wait = move || {
                 let until_copied =
                     wgpu::PollType::Wait { submission_index: submission, timeout: None };
-                if let Err(error) = faults::poll(&device, until_copied) {
+                if let Err(error) = faults::poll_unchecked(&device, until_copied) {
                     drop(sender.send(Err(error.to_string())));
                 }
             };

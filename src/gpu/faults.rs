@@ -37,12 +37,9 @@ pub(super) fn check_alive(device: &wgpu::Device) -> Result<()> {
     complaint.map(drop).ok_or_else(|| lost("it was destroyed, or its driver failed"))
 }
 
-/// A lost device comes before any other error, which it would have caused. wgpu panics in a few
-/// calls on one.
-fn watched<T>(device: &wgpu::Device, what: &str, work: impl FnOnce() -> Result<T>) -> Result<T> {
-    let outcome = catch_unwind(AssertUnwindSafe(work));
-    check_alive(device)?;
-    outcome.unwrap_or_else(|panic| {
+/// wgpu panics in a few calls on a lost device.
+fn caught<T>(what: &str, work: impl FnOnce() -> Result<T>) -> Result<T> {
+    catch_unwind(AssertUnwindSafe(work)).unwrap_or_else(|panic| {
         let message = panic
             .downcast_ref::<String>()
             .map(String::as_str)
@@ -60,14 +57,14 @@ pub(super) fn guarded<T, W: FnOnce() -> Result<T>>(
     use wgpu::ErrorFilter::{Internal, OutOfMemory, Validation};
     let [outer, middle, inner] =
         [Validation, Internal, OutOfMemory].map(|filter| device.push_error_scope(filter));
-    let result = watched(device, what, work);
+    let result = caught(what, work);
+    let alive = check_alive(device);
     // A failed allocation comes first: it causes validation errors wherever it is used.
     let verdicts = [inner.pop(), middle.pop(), outer.pop()];
     let what = what.to_owned();
     async move {
-        if matches!(result, Err(Error::DeviceLost(_))) && cfg!(not(target_family = "wasm")) {
-            return result;
-        }
+        // A loss would be the cause of any other error.
+        alive?;
         for verdict in verdicts {
             match verdict.await {
                 Some(wgpu::Error::OutOfMemory { .. }) => return Err(Error::OutOfMemory { what }),
@@ -89,7 +86,14 @@ pub(super) fn guarded_now<T>(
 }
 
 pub(super) fn poll(device: &wgpu::Device, how: wgpu::PollType) -> Result<()> {
+    let polled = poll_unchecked(device, how);
+    check_alive(device).and(polled)
+}
+
+/// For a short-lived thread: wgpu never forgets one that has opened an error scope.
+pub(super) fn poll_unchecked(device: &wgpu::Device, how: wgpu::PollType) -> Result<()> {
+    let what = "a wait";
     let refused =
-        |error: wgpu::PollError| Error::Device { what: "a wait".into(), cause: error.to_string() };
-    watched(device, "a wait", || device.poll(how).map(drop).map_err(refused))
+        |error: wgpu::PollError| Error::Device { what: what.into(), cause: error.to_string() };
+    caught(what, || device.poll(how).map(drop).map_err(refused))
 }
