@@ -35,11 +35,13 @@ def from_torch(
     run: Json, rule: str, path: str | Path, names: Sequence[str] | None = None
 ) -> None:
     """Write `run` as a checkpoint. `names` are in the optimizer's order."""
-    groups, tensors, steps = [], [], [0]
+    groups: list[Json] = []
+    tensors, steps = [], [0]
     arrays: dict[str, Tensor] = {}
     names_left = iter(_names(run) if names is None else names)
     for group in run["optimizer"]["param_groups"]:
         options = _options(rule, group)
+        by_format: dict[str, int] = {}
         for index in group["params"]:
             name = next(names_left, None)
             if name is None or name not in run["model"]:
@@ -48,11 +50,11 @@ def from_torch(
             if weights.dtype not in FORMATS:
                 raise ValueError(f"{name!r} is {weights.dtype}: cast it to float32")
             stored = FORMATS[weights.dtype]
-            entry = {"rule": options, "precision": {"params": stored, "grads": stored}}
-            if entry not in groups:
-                groups.append(entry)
+            if by_format.setdefault(stored, len(groups)) == len(groups):
+                precision = {"params": stored, "grads": stored}
+                groups.append({"rule": options, "precision": precision})
             member = {"name": name, "shape": list(weights.shape)}
-            tensors.append(member | {"group": groups.index(entry)})
+            tensors.append(member | {"group": by_format[stored]})
 
             state = run["optimizer"]["state"].get(index, {})
             # SGD keeps no count, and needs to know only whether it has stepped.
@@ -77,7 +79,7 @@ def from_torch(
 
 
 def to_torch(path: str | Path, names: Sequence[str] | None = None) -> Json:
-    """Read a checkpoint. `names` orders each group's parameters."""
+    """Read a checkpoint. `names` orders the parameters, and so their groups."""
     arrays = read_arrays(Path(path))
     manifest = json.loads(arrays["manifest"].numpy().tobytes())
     rules = [_torch_rule(group["rule"]) for group in manifest["groups"]]
@@ -91,7 +93,7 @@ def to_torch(path: str | Path, names: Sequence[str] | None = None) -> Json:
         members = [by_name[name] for name in names]
 
     run: Json = {"model": {}, "average": {}, "progress": manifest["progress"]}
-    groups = [options | {"params": []} for _, options in rules]
+    groups = {m["group"]: rules[m["group"]][1] | {"params": []} for m in members}
     states = {}
     for member in members:
         name, shape = member["name"], member["shape"]
@@ -110,7 +112,7 @@ def to_torch(path: str | Path, names: Sequence[str] | None = None) -> Json:
         options = manifest["groups"][member["group"]]["rule"]
         states[param] = _torch_state(options, arrays, name, param.shape)
 
-    optimizer = RULES[rules[0][0]]([g for g in groups if g["params"]], **rules[0][1])
+    optimizer = RULES[rules[0][0]](list(groups.values()), **rules[0][1])
     optimizer.state.update({param: state for param, state in states.items() if state})
     return run | {"optimizer": optimizer.state_dict()}
 
