@@ -6,7 +6,7 @@ use std::process::{Command, Output};
 use serde_json::{Value, json};
 
 /// The command with arguments that are separated by spaces.
-fn fusestep(arguments: &str) -> Command {
+pub fn fusestep(arguments: &str) -> Command {
     let mut command = Command::new(env!("CARGO_BIN_EXE_fusestep"));
     command.args(arguments.split_whitespace());
     command
@@ -21,13 +21,13 @@ fn stderr(output: &Output) -> String {
     String::from_utf8_lossy(&output.stderr).into()
 }
 
-fn stdout(command: &mut Command) -> String {
+pub fn stdout(command: &mut Command) -> String {
     let output = command.output().unwrap();
     assert!(output.status.success(), "{command:?}: {}", stderr(&output));
     String::from_utf8(output.stdout).unwrap()
 }
 
-fn json_lines(command: &mut Command) -> Vec<Value> {
+pub fn json_lines(command: &mut Command) -> Vec<Value> {
     stdout(command.arg("--json")).lines().map(|line| serde_json::from_str(line).unwrap()).collect()
 }
 
@@ -35,7 +35,7 @@ fn number(record: &Value, key: &str) -> f64 {
     record[key].as_f64().unwrap_or_else(|| panic!("no number {key} in {record}"))
 }
 
-fn assert_refused(command: &mut Command, cause: &str) {
+pub fn assert_refused(command: &mut Command, cause: &str) {
     let output = command.output().unwrap();
     assert_eq!(output.status.code(), Some(2), "{command:?}: {}", stderr(&output));
     assert!(stderr(&output).contains(cause), "{command:?}: {}", stderr(&output));
