@@ -2,7 +2,7 @@
 
 use std::fs::File;
 use std::io::{BufReader, Read};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use safetensors::Dtype;
@@ -38,8 +38,9 @@ pub fn read(path: &Path) -> Result<Workload> {
         .filter_map(|name| header.info(name))
         .filter(|info| matches!(info.dtype, Dtype::F16 | Dtype::BF16 | Dtype::F32 | Dtype::F64))
         .map(|info| (1, info.shape.iter().product::<usize>() as u64));
-    let name = path.file_name().unwrap_or_default().to_string_lossy();
-    Workload::new(name.into(), sizes.collect())
+    // Most such files have the same name, so their folder tells them apart.
+    let name: PathBuf = path.iter().skip(path.iter().count().saturating_sub(2)).collect();
+    Workload::new(name.display().to_string(), sizes.collect())
 }
 
 /// The trainable tensors of a model, in the order of its layers.
