@@ -3,6 +3,7 @@
 mod history;
 mod lent;
 mod measure;
+mod prefetch;
 mod rows;
 mod staged;
 mod stages;

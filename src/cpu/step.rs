@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use rayon::prelude::*;
 
-use super::rows::Lookahead;
+use super::prefetch::Streams;
 use super::staged::Scratch;
 use super::store::{View, bytes_of};
 use super::sweep::{Constants, Sweeps};
@@ -228,9 +228,9 @@ impl<T: Float> OnCpu<T> {
             for job in batch {
                 let task = &tasks[job.tensor];
                 task.find_runs(job, &mut runs);
-                let lookahead = Lookahead::new(job, &runs);
+                let streams = Streams::new(job, &runs);
                 for (index, run) in runs.iter().cloned().enumerate() {
-                    lookahead.advance(job, &runs, index);
+                    streams.fetch_run(&runs, index);
                     match decision.skip {
                         true => task.zero_grads(job, run),
                         false => non_finite += task.update(job, run, &mut scratch) as u64,

@@ -3,6 +3,7 @@
 //! It is plain scalar code without branches, which the compiler vectorises for each instruction
 //! set. No set fuses multiplies with adds, so all give the same bits.
 
+use super::prefetch::{BURST, fetch_burst};
 use crate::formats::int8::{Encoder, QUADS, decode_moments};
 use crate::formats::noise::Noise;
 use crate::formats::{Half, bf16::Bf16};
@@ -177,33 +178,55 @@ vectorised! {
         let column_rates = &column_rates.as_chunks::<N>().0[..if COLUMNS { len } else { 0 }];
         let (mut noise, zero) = (noise, T::of(0.0));
         let mut peak = zero.magnitude_bits();
-        for i in 0..len {
-            let (mut new, mut draws) = ([[zero; N]; 4], [[0; N]; 3]);
-            for lane in 0..N {
-                peak = peak.max(P::load(upcoming[i], lane).magnitude_bits());
-                let old = Values {
-                    weight: P::load(weights[i], lane),
-                    first: if FIRST { S::load(first[i], lane) } else { zero },
-                    second: if has_second { S::load(second[i], lane) } else { zero },
-                    third: if THIRD { third[i][lane] } else { zero },
-                };
-                let lr = if COLUMNS { lr * column_rates[i][lane] } else { lr };
-                let x = K::apply(&step, lr, P::load(grads_now[i], lane) * grad_scale, old);
-                (new[0][lane], new[1][lane]) = (within(x.weight, HUGE), x.first);
-                (new[2][lane], new[3][lane]) = (x.second, x.third);
-                let draw = noise.draw();
-                (draws[0][lane], draws[1][lane], draws[2][lane]) = (draw.weight(), draw.first(), draw.second());
+        // Only a long run in memory has upcoming gradients of its own. Narrow formats are limited
+        // by arithmetic, so fetching would only add to it.
+        let fetches = N == 1 && !std::ptr::eq(grads[0], grads[1]);
+        let mut start = 0;
+        while start < len {
+            // In this form the compiler sees that no index is out of bounds.
+            let end = len.min(start + if fetches { BURST } else { len });
+            if fetches {
+                fetch_burst(weights, start);
+                fetch_burst(upcoming, start);
+                if FIRST {
+                    fetch_burst(first, start);
+                }
+                if has_second {
+                    fetch_burst(second, start);
+                }
+                if THIRD {
+                    fetch_burst(third, start);
+                }
             }
-            weights[i] = P::store(new[0], draws[0]);
-            if FIRST {
-                first[i] = S::store(new[1], draws[1]);
+            for i in start..end {
+                let (mut new, mut draws) = ([[zero; N]; 4], [[0; N]; 3]);
+                for lane in 0..N {
+                    peak = peak.max(P::load(upcoming[i], lane).magnitude_bits());
+                    let old = Values {
+                        weight: P::load(weights[i], lane),
+                        first: if FIRST { S::load(first[i], lane) } else { zero },
+                        second: if has_second { S::load(second[i], lane) } else { zero },
+                        third: if THIRD { third[i][lane] } else { zero },
+                    };
+                    let lr = if COLUMNS { lr * column_rates[i][lane] } else { lr };
+                    let x = K::apply(&step, lr, P::load(grads_now[i], lane) * grad_scale, old);
+                    (new[0][lane], new[1][lane]) = (within(x.weight, HUGE), x.first);
+                    (new[2][lane], new[3][lane]) = (x.second, x.third);
+                    let draw = noise.draw();
+                    (draws[0][lane], draws[1][lane], draws[2][lane]) = (draw.weight(), draw.first(), draw.second());
+                }
+                weights[i] = P::store(new[0], draws[0]);
+                if FIRST {
+                    first[i] = S::store(new[1], draws[1]);
+                }
+                if has_second {
+                    second[i] = S::store(new[2], draws[2]);
+                }
+                if THIRD {
+                    third[i] = new[3];
+                }
             }
-            if has_second {
-                second[i] = S::store(new[2], draws[2]);
-            }
-            if THIRD {
-                third[i] = new[3];
-            }
+            start = end;
         }
         bytemuck::cast(peak)
     }
