@@ -18,7 +18,7 @@ fn seed_average(
     }
     for (var rounds = rounds_inside(chunk, thread); rounds != 0u; rounds &= rounds - 1u) {
         let quad = next_quad(chunk, thread, rounds);
-        let weight = full_weights(chunk, quad, load_weights(chunk.weights, quad));
+        let weight = full_weights(load_weights(chunk.weights, quad), load_master(chunk, quad));
         let stored = load_extra(chunk.average, quad);
         store_extra(chunk.average, quad, select(stored, next_average(stored, weight, 0.0), quad.inside));
     }

@@ -39,9 +39,10 @@ fn update(
         if !LOCKSTEP || any(visible) {
             let stored_grads = load_grads(chunk.grads, quad);
             let stored_weights = load_weights(chunk.weights, quad);
+            let stored_master = load_master(chunk, quad);
             state = load_state(chunk, quad);
             var old = widen_state(state);
-            old.weight = full_weights(chunk, quad, stored_weights);
+            old.weight = full_weights(stored_weights, stored_master);
             var stored_third = vec4(0u);
             var stored_average = vec4(0u);
             if HAS_THIRD {
@@ -66,7 +67,7 @@ fn update(
             let rounded = narrow_weights(weight_bits, weight_noise(noise), STOCHASTIC);
             store_weights(chunk.weights, quad, select(stored_weights, rounded, moves));
             if MASTER {
-                store_extra(chunk.master, quad, select(load_extra(chunk.master, quad), weight_bits, moves));
+                store_extra(chunk.master, quad, select(stored_master, weight_bits, moves));
             }
             if HAS_THIRD {
                 store_extra(chunk.third, quad, select(stored_third, bitcast<vec4u>(x.third), moves));

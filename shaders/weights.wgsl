@@ -2,13 +2,16 @@
 
 // The master copy counts only while it rounds to the 16-bit weight. So it needs no
 // initialising, and a weight that the caller overwrites is not lost.
-fn full_weights(chunk: Chunk, quad: Quad, stored: vec4u) -> vec4f {
-    var bits = widen_weights(stored);
+fn full_weights(stored: vec4u, master: vec4u) -> vec4f {
+    let current = vec4(MASTER) & (narrow_weights(master, vec4(0u), false) == stored);
+    return bitcast<vec4f>(select(widen_weights(stored), master, current));
+}
+
+fn load_master(chunk: Chunk, quad: Quad) -> vec4u {
     if MASTER {
-        let master = load_extra(chunk.master, quad);
-        bits = select(bits, master, narrow_weights(master, vec4(0u), false) == stored);
+        return load_extra(chunk.master, quad);
     }
-    return bitcast<vec4f>(bits);
+    return vec4(0u);
 }
 
 // All-zero bits mark an element that has no average yet; a true zero is stored as -0.
