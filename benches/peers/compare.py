@@ -161,7 +161,7 @@ COLUMNS = [
 
 
 def synchronize() -> None:
-    if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
+    if torch.cuda.is_initialized():  # type: ignore[no-untyped-call, unused-ignore]
         torch.cuda.synchronize()
 
 
