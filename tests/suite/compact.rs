@@ -191,3 +191,36 @@ fn the_main_rules_take_every_state_format() {
     let named = ["momentum", "adam", "adamw", "lion"].map(|name| Rule::named(name).unwrap());
     assert!(named.iter().chain([&heavy]).all(|rule| rule.supports(StateFormat::Int8)));
 }
+
+/// The CPU path has loops of its own for some mixes, and stages the others.
+#[test]
+fn every_mix_of_formats_matches_the_reference_on_the_cpu() {
+    let formats = [Format::F32, Format::Bf16, Format::F16];
+    let states = [StateFormat::F32, StateFormat::Bf16, StateFormat::Int8];
+    let pairs = formats.into_iter().flat_map(|params| formats.map(|grads| (params, grads)));
+    let mixes = pairs
+        .flat_map(|(params, grads)| states.map(|state| Precision { params, grads, state, ..F32 }));
+    let stores = |mix| {
+        [
+            mix,
+            Precision { master_weights: true, ..mix },
+            Precision { rounding: Rounding::Nearest, ..mix },
+        ]
+    };
+    // Steps this long stand out from the weights' noise.
+    let rules =
+        [Rule::from(AdamW::default()).with_lr(0.5), Rule::from(Momentum::default()).with_lr(4.0)];
+    for precision in mixes.flat_map(stores) {
+        for (rule, options) in rules
+            .into_iter()
+            .flat_map(|rule| [(rule, StepOptions::default()), (rule, all_kernels())])
+        {
+            let group = Group::new(rule).precision(precision);
+            let (description, _) = describe(group, options, [&[1061], &[9, 32], &[3]]);
+            let reference = trained(Reference::new(description.clone()), 4);
+            let comparison =
+                compare(&trained(CpuOptimizer::new(description), 4), &reference).unwrap();
+            assert!(comparison.passed(), "{group:?}: {comparison}");
+        }
+    }
+}

@@ -124,7 +124,7 @@ fn a_destroyed_buffer_fails_reads_and_steps_but_not_the_optimizer() {
 
 /// Whether this is a process of the test's own. If not, runs one after the shell's `setup`.
 #[cfg(target_os = "linux")]
-fn in_own_process(setup: &str) -> bool {
+pub fn in_own_process(setup: &str) -> bool {
     const MARK: &str = "FUSESTEP_TEST_OWN_PROCESS";
     if std::env::var_os(MARK).is_some() {
         return true;

@@ -265,3 +265,18 @@ fn growing_may_pass_65535_workgroups() {
         assert!(values == &old[(1 - row % 2) * 4096..][..4096], "row {row}");
     }
 }
+
+#[cfg(target_os = "linux")]
+on_both! {
+    fn a_tensor_that_cannot_grow_stays_whole(new) {
+        if crate::faults::in_own_process("ulimit -v 67108864") {
+            let (description, [id]) = describe(AdamW::default(), all_kernels(), [&[2, 1 << 15]]);
+            let mut optimizer = trained(new(description.clone()), 1);
+            let grown = optimizer.resize(&[id], &vec![0; 130_000]);
+            assert!(matches!(grown, Err(Error::OutOfMemory { .. })), "{grown:?}");
+            feed(&mut optimizer, 1);
+            optimizer.step().unwrap();
+            Snapshot::of(&optimizer).assert_within(&Snapshot::of(&trained(new(description), 2)), ());
+        }
+    }
+}
