@@ -1,0 +1,168 @@
+//! Turns Burn's tensors into buffer ranges that a step can use.
+
+use burn::backend::{DType, Shape, TensorMetadata};
+use burn_cubecl::kernel::into_contiguous;
+use burn_cubecl::tensor::CubeTensor;
+use burn_fusion::stream::StreamId;
+use cubecl::wgpu::{AutoCompiler, WgpuResource, WgpuServer};
+use cubecl_runtime::memory_management::ManagedMemoryId;
+use cubecl_runtime::storage::ManagedResource;
+use fusestep::BufferRange;
+use rustc_hash::FxHashSet;
+
+use crate::Error;
+use crate::device::Handles;
+
+/// Burn gives each new parameter a buffer of its own, which would cost a dispatch each. Those
+/// below this size move once into Burn's shared pages.
+const POOLED_BELOW_BYTES: u64 = 1 << 20;
+/// Bounds the buffer through which copies within one page go.
+const SCRATCH_BYTES: u64 = 1 << 24;
+
+/// A tensor's bytes. Burn neither moves nor reuses them while this lives.
+pub(crate) struct Pinned {
+    pub range: BufferRange,
+    _resource: ManagedResource<WgpuResource>,
+}
+
+/// Gathers the ranges of one step, and the copies that must come before it.
+///
+/// Each of its calls to Burn waits for Burn's device thread, so use it on that thread.
+pub(crate) struct Lender<'a> {
+    handles: &'a Handles,
+    streams: FxHashSet<StreamId>,
+    lent_gradients: FxHashSet<ManagedMemoryId>,
+    copies: Vec<(BufferRange, BufferRange)>,
+    sources: Vec<Pinned>,
+}
+
+impl<'a> Lender<'a> {
+    pub fn new(handles: &'a Handles) -> Self {
+        Self {
+            handles,
+            streams: FxHashSet::from_iter([StreamId::current()]),
+            lent_gradients: FxHashSet::default(),
+            copies: Vec::new(),
+            sources: Vec::new(),
+        }
+    }
+
+    /// Memory that nothing else can see: that of `weights`, or else of a tensor to replace it.
+    pub fn weights(
+        &mut self,
+        weights: &CubeTensor,
+        is_new: bool,
+    ) -> Result<(Option<CubeTensor>, Pinned), Error> {
+        // A binding is another thread's launch or a lazy read that has yet to see the old values.
+        let shared = !weights.can_mut() || weights.handle.memory.is_bound();
+        self.lend(weights, shared || (is_new && bytes(weights) < POOLED_BELOW_BYTES))
+    }
+
+    /// Autodiff gives the terms of a sum the same gradient, but a step's ranges may not overlap.
+    pub fn gradient(&mut self, gradient: &CubeTensor) -> Result<Pinned, Error> {
+        let repeated = !self.lent_gradients.insert(gradient.handle.memory.descriptor().id);
+        Ok(self.lend(gradient, repeated)?.1)
+    }
+
+    /// A new tensor that will hold what `source` does.
+    pub fn copy_of(
+        &mut self,
+        source: BufferRange,
+        shape: Shape,
+        dtype: DType,
+    ) -> Result<(CubeTensor, Pinned), Error> {
+        let Handles { client, cube, .. } = self.handles;
+        let memory = client.empty(source.size as usize);
+        let copy = CubeTensor::new_contiguous(client.clone(), cube.clone(), shape, memory, dtype);
+        let pinned = self.pin(&copy)?;
+        self.copies.push((source, pinned.range.clone()));
+        Ok((copy, pinned))
+    }
+
+    fn lend(
+        &mut self,
+        tensor: &CubeTensor,
+        copy: bool,
+    ) -> Result<(Option<CubeTensor>, Pinned), Error> {
+        self.streams.insert(tensor.handle.stream);
+        if tensor.meta.is_tiled() || !tensor.is_contiguous() {
+            let contiguous = into_contiguous(tensor.clone());
+            let pinned = self.pin(&contiguous)?;
+            return Ok((Some(contiguous), pinned));
+        }
+        let source = self.pin(tensor)?;
+        if !copy {
+            return Ok((None, source));
+        }
+        let (copy, pinned) = self.copy_of(source.range.clone(), tensor.shape(), tensor.dtype)?;
+        self.sources.push(source);
+        Ok((Some(copy), pinned))
+    }
+
+    fn pin(&self, tensor: &CubeTensor) -> Result<Pinned, Error> {
+        let resource =
+            self.handles.client.get_resource::<WgpuServer<AutoCompiler>>(tensor.handle.clone())?;
+        let WgpuResource { buffer, offset, .. } = resource.resource();
+        Ok(Pinned { range: BufferRange::new(buffer, *offset, bytes(tensor)), _resource: resource })
+    }
+
+    /// Submits Burn's pending work on the lent tensors, and then the copies.
+    pub fn submit(self) -> Result<(), Error> {
+        for stream in self.streams {
+            stream.executes(|| self.handles.client.flush())?;
+        }
+        let Some(largest) =
+            self.copies.iter().map(|(source, _)| source.size.next_multiple_of(4)).max()
+        else {
+            return Ok(());
+        };
+        let gpu = &self.handles.gpu;
+        let mut encoder = gpu.device().create_command_encoder(&Default::default());
+        let mut scratch = None;
+        for (source, target) in &self.copies {
+            let size = source.size.next_multiple_of(4);
+            if source.buffer != target.buffer {
+                encoder.copy_buffer_to_buffer(
+                    &source.buffer,
+                    source.offset,
+                    &target.buffer,
+                    target.offset,
+                    size,
+                );
+                continue;
+            }
+            // wgpu does not copy from a buffer to itself.
+            let scratch = scratch.get_or_insert_with(|| {
+                gpu.device().create_buffer(&wgpu::BufferDescriptor {
+                    label: Some("fusestep scratch"),
+                    size: largest.min(SCRATCH_BYTES),
+                    usage: wgpu::BufferUsages::COPY_SRC | wgpu::BufferUsages::COPY_DST,
+                    mapped_at_creation: false,
+                })
+            });
+            for start in (0..size).step_by(SCRATCH_BYTES as usize) {
+                let piece = SCRATCH_BYTES.min(size - start);
+                encoder.copy_buffer_to_buffer(
+                    &source.buffer,
+                    source.offset + start,
+                    scratch,
+                    0,
+                    piece,
+                );
+                encoder.copy_buffer_to_buffer(
+                    scratch,
+                    0,
+                    &target.buffer,
+                    target.offset + start,
+                    piece,
+                );
+            }
+        }
+        gpu.queue().submit([encoder.finish()]);
+        Ok(())
+    }
+}
+
+fn bytes(tensor: &CubeTensor) -> u64 {
+    (tensor.meta.shape().num_elements() * tensor.dtype.size()) as u64
+}

@@ -1,0 +1,156 @@
+//! Matches Burn's parameters to the tensors of a core optimizer.
+//!
+//! Each tensor has a group of its own, since Burn can give each parameter its own rate. Groups that
+//! differ only in numbers still share dispatches.
+
+use burn::module::ParamId;
+use fusestep::{
+    Checkpoint, Description, Gpu, GpuOptimizer, Group, LoadOptions, LossScale, Schedule, Storage,
+    Tensor, TensorId,
+};
+use rustc_hash::{FxHashMap, FxHashSet};
+
+use crate::memory::Pinned;
+use crate::parameters::Parameter;
+use crate::{Error, FusedConfig};
+
+pub(crate) struct Roster {
+    pub core: GpuOptimizer,
+    pub tensors: FxHashMap<ParamId, TensorId>,
+    /// The weights as last bound. The core checks those of absent parameters too, so their memory
+    /// must not go to another tensor.
+    pub weights: FxHashMap<TensorId, Pinned>,
+    /// Tensors from a checkpoint that no parameter has claimed yet, by name.
+    unclaimed: FxHashMap<String, TensorId>,
+}
+
+impl Roster {
+    pub fn new(gpu: &Gpu, description: Description) -> Result<Self, Error> {
+        let unclaimed =
+            description.tensors().map(|(id, tensor)| (tensor.name.clone(), id)).collect();
+        let core = GpuOptimizer::new(gpu, description)?;
+        Ok(Self { core, tensors: FxHashMap::default(), weights: FxHashMap::default(), unclaimed })
+    }
+
+    pub fn load(gpu: &Gpu, config: &FusedConfig, checkpoint: &Checkpoint) -> Result<Self, Error> {
+        let (mut description, saved) = (config.description(), checkpoint.description());
+        for (_, tensor) in saved.tensors() {
+            add(&mut description, tensor.clone(), *saved.group(tensor.group)?);
+        }
+        let mut roster = Self::new(gpu, description)?;
+        roster
+            .core
+            .load_from(checkpoint, LoadOptions { keep_options: true, ..Default::default() })?;
+        Ok(roster)
+    }
+
+    /// The tensor of each parameter. Those not seen before get saved state, or else new state.
+    pub fn enrol(
+        &mut self,
+        config: &FusedConfig,
+        parameters: &[Parameter],
+    ) -> Result<Vec<TensorId>, Error> {
+        let mut newcomers = Vec::new();
+        for parameter in parameters {
+            match self.tensors.get(&parameter.id) {
+                Some(&id) => self.check_fit(id, parameter, None)?,
+                None => newcomers.push(parameter),
+            }
+        }
+        if !newcomers.is_empty() {
+            self.admit(config, &newcomers)?;
+        }
+        Ok(parameters.iter().map(|parameter| self.tensors[&parameter.id]).collect())
+    }
+
+    fn admit(&mut self, config: &FusedConfig, newcomers: &[&Parameter]) -> Result<(), Error> {
+        let mut description = self.core.description().clone();
+        let claimed = self.tensors.values().map(|&id| Ok(description.tensor(id)?.name.clone()));
+        let mut names = claimed.collect::<Result<FxHashSet<_>, Error>>()?;
+        let (mut ids, mut first_added, mut claims_any) = (Vec::new(), None, false);
+        for parameter in newcomers {
+            let (name, group) =
+                (unique_name(&parameter.path, &mut names), config.group_of(parameter));
+            ids.push(if let Some(&id) = self.unclaimed.get(&name) {
+                self.check_fit(id, parameter, Some(group))?;
+                claims_any = true;
+                id
+            } else {
+                first_added.get_or_insert(&parameter.path);
+                add(&mut description, Tensor::new(name, parameter.shape.as_slice()), group)
+            });
+        }
+        if let Some(path) = first_added {
+            if !claims_any && self.tensors.is_empty() && !self.unclaimed.is_empty() {
+                return Err(Error::OtherModule { path: path.clone() });
+            }
+            self.grow(description, path)?;
+        }
+        for (parameter, &id) in newcomers.iter().zip(&ids) {
+            let group = self.core.description().tensor(id)?.group;
+            self.core.set_rule(group, config.group_of(parameter).rule)?;
+        }
+        self.unclaimed.retain(|name, _| !names.contains(name));
+        self.tensors.extend(newcomers.iter().map(|parameter| parameter.id).zip(ids));
+        Ok(())
+    }
+
+    /// `group` is the one wanted for a parameter that claims saved state.
+    fn check_fit(
+        &self,
+        id: TensorId,
+        parameter: &Parameter,
+        group: Option<Group>,
+    ) -> Result<(), Error> {
+        let description = self.core.description();
+        let tensor = description.tensor(id)?;
+        let precision = description.group(tensor.group)?.precision;
+        let held = (&tensor.shape[..], precision.params, precision.state);
+        let state = group.map_or(precision.state, |group| group.precision.state);
+        let wanted = (parameter.shape.as_slice(), parameter.format, state);
+        if held == wanted {
+            return Ok(());
+        }
+        let [held, wanted] = [held, wanted]
+            .map(|(shape, params, state)| format!("{params} {shape:?} with {state} state"));
+        Err(Error::Changed { path: parameter.path.clone(), held, wanted })
+    }
+
+    /// A core optimizer's tensors are fixed, so this moves the state to a larger one.
+    fn grow(&mut self, mut description: Description, newcomer: &str) -> Result<(), Error> {
+        let report = self.core.report()?;
+        let options = &mut description.options;
+        if report.applied_steps > 0
+            && (options.ema_decay.is_some() || options.schedule != Schedule::default())
+        {
+            return Err(Error::LateParameter { path: newcomer.into() });
+        }
+        if let Some(LossScale::Dynamic(dynamic)) = &mut options.loss_scale {
+            dynamic.init_scale = report.loss_scale.into();
+        }
+        let mut grown = GpuOptimizer::new(self.core.gpu(), description)?;
+        for (id, _) in self.core.description().tensors() {
+            grown.write_state(id, &self.core.read_state(id)?)?;
+        }
+        for (&id, weights) in &self.weights {
+            grown.bind_weights(id, weights.range.clone())?;
+        }
+        self.core = grown;
+        Ok(())
+    }
+}
+
+fn add(description: &mut Description, tensor: Tensor, group: Group) -> TensorId {
+    let group = description.add_group(group);
+    description.add_tensor(tensor.group(group).storage(Storage::Borrowed))
+}
+
+/// Modules that take turns with one optimizer can have the same paths.
+fn unique_name(path: &str, taken: &mut FxHashSet<String>) -> String {
+    let (mut name, mut count) = (path.to_owned(), 1);
+    while !taken.insert(name.clone()) {
+        count += 1;
+        name = format!("{path}#{count}");
+    }
+    name
+}

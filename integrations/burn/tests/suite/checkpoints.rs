@@ -1,0 +1,83 @@
+//! A saved optimizer continues exactly, and only with the module that it fits.
+
+use fusestep_burn::fusestep::{
+    AdamW, Checkpoint, DynamicScale, Group, Lion, LossScale, Precision, StateFormat, StepOptions,
+};
+use fusestep_burn::{FusedConfig, FusedOptimizer};
+
+use crate::errors::assert_refused;
+use crate::support::*;
+
+const SHAPES: [[usize; 2]; 2] = [[8, 8], [1, 5]];
+
+fn loaded(config: FusedConfig, bytes: &[u8]) -> FusedOptimizer {
+    let mut optimizer = optimizer(config);
+    optimizer.load_from(&Checkpoint::from_bytes(bytes).unwrap()).unwrap();
+    optimizer
+}
+
+#[test]
+fn a_resumed_run_equals_an_unbroken_one() {
+    let scale = DynamicScale { init_scale: 1.0, growth_interval: 2, ..Default::default() };
+    let options = StepOptions {
+        loss_scale: Some(LossScale::Dynamic(scale)),
+        ema_decay: Some(0.9),
+        ..Default::default()
+    };
+    for state_format in [StateFormat::F32, StateFormat::Int8] {
+        let group = Group::new(AdamW::default())
+            .precision(Precision { state: state_format, ..Default::default() });
+        let config = FusedConfig::new(group).with_options(options);
+        let mut unbroken = optimizer(config.clone());
+        let halfway = train(&mut unbroken, model(&SHAPES), 0..3);
+        let mut resumed = loaded(config, &unbroken.to_bytes().unwrap());
+        assert_eq!(resumed.report().unwrap().loss_scale, 2.0);
+
+        let under_new_ids = halfway.iter().map(|old| param(old.val().without_autodiff())).collect();
+        let got = train(&mut resumed, under_new_ids, 3..6);
+        assert_eq!(weights(&got), weights(&train(&mut unbroken, halfway, 3..6)));
+        assert!(resumed.to_bytes().unwrap() == unbroken.to_bytes().unwrap());
+    }
+}
+
+#[test]
+fn state_that_does_not_fit_is_refused() {
+    let mut saved = adamw(StepOptions::default());
+    train(&mut saved, model(&SHAPES), 0..1);
+    let bytes = saved.to_bytes().unwrap();
+    let config = FusedConfig::new(AdamW::default());
+
+    let reshaped = model(&[[8, 8], [5, 1]]);
+    let grads = gradients(&reshaped, 0);
+    assert_refused(
+        &mut loaded(config.clone(), &bytes),
+        LR,
+        reshaped,
+        grads,
+        "\"1\" needs f32 [5, 1]",
+    );
+
+    let fitting = model(&SHAPES);
+    let grads = gradients(&fitting, 0);
+    assert_refused(
+        &mut loaded(FusedConfig::new(Lion::default()), &bytes),
+        LR,
+        fitting,
+        grads,
+        "lion",
+    );
+
+    let nested = vec![model(&SHAPES)];
+    let refused = loaded(config, &bytes).try_step(LR, nested, Default::default()).unwrap_err();
+    assert!(refused.to_string().contains("checkpoint has neither parameter \"0.0\""), "{refused}");
+}
+
+#[test]
+fn a_damaged_file_changes_nothing() {
+    let mut optimizer = adamw(StepOptions::default());
+    train(&mut optimizer, model(&SHAPES), 0..1);
+    let (bytes, file) = (optimizer.to_bytes().unwrap(), tempfile::NamedTempFile::new().unwrap());
+    std::fs::write(&file, &bytes[..bytes.len() - 1]).unwrap();
+    assert!(optimizer.load(&file).unwrap_err().to_string().contains("truncated"));
+    assert!(optimizer.to_bytes().unwrap() == bytes);
+}
