@@ -49,3 +49,15 @@ mod validation {}
 #[cfg(doctest)]
 #[doc = include_str!("../docs/checkpoints.md")]
 mod checkpoints {}
+
+#[cfg(doctest)]
+#[doc = include_str!("../docs/integration.md")]
+mod integration {}
+
+#[cfg(doctest)]
+#[doc = include_str!("../docs/precision.md")]
+mod precision {}
+
+#[cfg(doctest)]
+#[doc = include_str!("../docs/rows.md")]
+mod rows {}
