@@ -6,10 +6,17 @@ use futures_intrusive::channel::shared::oneshot_channel;
 use super::{BufferRange, Gpu, faults};
 use crate::Result;
 
-/// The most bytes in one piece, and about the most that wait to be uploaded.
+/// The most bytes in one piece.
 const STAGING: u64 = 8 << 20;
 /// What even the smallest upload is taken to hold while it waits.
 const UPLOAD_OVERHEAD: u64 = 8 << 10;
+
+/// Uploads go in batches of about two pieces: the device copies one while the next is staged.
+#[derive(Debug, Default)]
+pub(super) struct Uploads {
+    staged_bytes: u64,
+    in_flight: Option<wgpu::SubmissionIndex>,
+}
 
 impl Gpu {
     pub(super) fn wait(&self) -> Result<()> {
@@ -31,28 +38,30 @@ impl Gpu {
         Ok(self.queue.submit([encoder.finish()]).into())
     }
 
-    /// Writes whole words. `staged` counts the bytes queued since the last wait.
+    /// Writes whole words.
     pub(super) fn upload(
         &self,
         buffer: &wgpu::Buffer,
         offset: u64,
         bytes: &[u8],
-        staged: &mut u64,
+        uploads: &mut Uploads,
     ) -> Result<()> {
         faults::guarded_now(&self.device, "an upload", || {
             for (offset, piece) in
                 (offset..).step_by(STAGING as usize).zip(bytes.chunks(STAGING as usize))
             {
-                if *staged >= 4 * STAGING {
-                    self.queue.submit([]);
-                    // A browser cannot wait, and stages uploads by itself.
-                    if cfg!(not(target_family = "wasm")) {
-                        self.wait()?;
+                if uploads.staged_bytes >= 2 * STAGING {
+                    let next = Uploads { staged_bytes: 0, in_flight: self.submit(|_| Ok(()))? };
+                    if let Some(previous) = std::mem::replace(uploads, next).in_flight {
+                        let until_copied = wgpu::PollType::Wait {
+                            submission_index: Some(previous),
+                            timeout: None,
+                        };
+                        faults::poll(&self.device, until_copied)?;
                     }
-                    *staged = 0;
                 }
                 self.queue.write_buffer(buffer, offset, piece);
-                *staged += piece.len() as u64 + UPLOAD_OVERHEAD;
+                uploads.staged_bytes += piece.len() as u64 + UPLOAD_OVERHEAD;
             }
             Ok(())
         })

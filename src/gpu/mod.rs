@@ -61,7 +61,7 @@ pub struct OnGpu {
     program: Option<record::Program>,
     program_is_stale: bool,
     settings: Option<wgpu::BindGroup>,
-    staged_bytes: u64,
+    uploads: copy::Uploads,
     in_flight: VecDeque<wgpu::SubmissionIndex>,
 }
 
@@ -100,7 +100,7 @@ impl GpuOptimizer {
             program: None,
             program_is_stale: true,
             settings: None,
-            staged_bytes: 0,
+            uploads: copy::Uploads::default(),
             in_flight: VecDeque::new(),
         };
         backend.list_owned_buffers();
@@ -228,7 +228,7 @@ impl Engine for OnGpu {
         for range in self.homes[span.tensor.0].ranges(description, span) {
             let part = bytes.split_off(..range.size as usize).expect("the bytes fill the span");
             let (words, half) = part.split_at(part.len() & !3);
-            self.gpu.upload(&range.buffer, range.offset, words, &mut self.staged_bytes)?;
+            self.gpu.upload(&range.buffer, range.offset, words, &mut self.uploads)?;
             if !half.is_empty() {
                 let last = BufferRange::new(&range.buffer, range.end() - 4, 4);
                 let borrowed = description.tensors[span.tensor.0].storage.borrows(span.array);
@@ -238,7 +238,7 @@ impl Engine for OnGpu {
                     vec![0; 4]
                 };
                 word[..half.len()].copy_from_slice(half);
-                self.gpu.upload(&last.buffer, last.offset, &word, &mut self.staged_bytes)?;
+                self.gpu.upload(&last.buffer, last.offset, &word, &mut self.uploads)?;
             }
         }
         Ok(())
@@ -250,7 +250,7 @@ impl Engine for OnGpu {
     }
 
     fn write_status(&mut self, status: &Status) -> Result<()> {
-        self.gpu.upload(&self.control, 0, bytemuck::bytes_of(status), &mut self.staged_bytes)
+        self.gpu.upload(&self.control, 0, bytemuck::bytes_of(status), &mut self.uploads)
     }
 
     async fn read_counts(&self, tensors: Range<usize>) -> Result<Vec<u32>> {
@@ -273,7 +273,7 @@ impl Engine for OnGpu {
             &self.control,
             step_offset(first_tensor),
             bytemuck::cast_slice(&steps),
-            &mut self.staged_bytes,
+            &mut self.uploads,
         )
     }
 
