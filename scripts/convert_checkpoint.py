@@ -103,10 +103,14 @@ def to_torch(path: str | Path, names: Sequence[str] | None = None) -> Json:
             if f"{kind}/{name}" in arrays
         }
         if "weights" in own:
-            run["model"][name] = weights = _full_weights(own)
-            if "average" in own:
-                started = own["average"].view(torch.int32) != 0
-                run["average"][name] = own["average"].where(started, weights.float())
+            run["model"][name] = _full_weights(own)
+        if "average" in own:
+            average = own["average"]
+            started = average.view(torch.int32) != 0
+            if "weights" in own:
+                run["average"][name] = average.where(started, run["model"][name])
+            elif started.all():
+                run["average"][name] = average
         param = torch.empty(shape, device="meta")
         groups[member["group"]]["params"].append((name, param))
         options = manifest["groups"][member["group"]]["rule"]
