@@ -141,7 +141,7 @@ def _options(rule: str, group: Json) -> Json:
 
 
 def _torch_rule(options: Json) -> tuple[str, Json]:
-    options = dict(options)
+    options = {k: tuple(x) if isinstance(x, list) else x for k, x in options.items()}
     rule = options.pop("rule")
     if rule == "momentum":
         beta = options.pop("beta")
@@ -244,8 +244,12 @@ def read_arrays(path: Path) -> dict[str, Tensor]:
 
 def write_arrays(path: Path, arrays: dict[str, Tensor]) -> None:
     path = path.resolve()
+    if path.exists() and not path.is_file():
+        raise ValueError(f"{path} is not a regular file")
     with tempfile.TemporaryDirectory(dir=path.parent) as folder:
         partial = Path(folder, "partial")
+        partial.touch()  # To learn the usual permissions, which `save_file` narrows.
+        mode = (path if path.exists() else partial).stat().st_mode
         blank = torch.zeros(4, dtype=torch.uint8)
         save_file(arrays | {"checksum": blank}, partial, VERSION)
         with partial.open("r+b") as file, mmap.mmap(file.fileno(), 0) as data:
@@ -253,6 +257,7 @@ def write_arrays(path: Path, arrays: dict[str, Tensor]) -> None:
             data[place] = checksum
             data.flush()
             os.fsync(file.fileno())
+        partial.chmod(mode)
         partial.replace(path)
 
 
