@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::step::Job;
+use super::job::Job;
 use super::store::cast;
 use super::sweep::vectorised;
 use crate::control::Totals;

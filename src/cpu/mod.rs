@@ -1,6 +1,7 @@
 //! The CPU backend: the fast path in f32, and the reference in f64.
 
 mod history;
+mod job;
 mod lent;
 mod measure;
 mod prefetch;

@@ -3,7 +3,7 @@
 
 use std::ops::Range;
 
-use super::step::Job;
+use super::job::Job;
 use crate::layout::Array;
 
 const CACHE_LINE: usize = 64;

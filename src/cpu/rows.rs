@@ -2,20 +2,20 @@
 
 use std::ops::Range;
 
-use super::step::{Job, Task};
+use super::job::Job;
 use super::sweep::vectorised;
 
-impl<T> Task<'_, T> {
+impl Job<'_> {
     /// Lists the runs of elements that take this step, counted from the job's start.
-    pub fn find_runs(&self, job: &Job, runs: &mut Vec<Range<usize>>) {
+    pub fn find_runs(&self, runs: &mut Vec<Range<usize>>) {
         runs.clear();
-        let Some(mask) = self.mask else {
-            runs.extend(self.has_grads.then_some(0..job.len));
+        let Some(mask) = self.part.mask else {
+            runs.extend(self.part.has_grads.then_some(0..self.len));
             return;
         };
-        let (row_len, skipped) = (self.row_len, job.start % self.row_len);
-        let element = |row: usize| (row * row_len).saturating_sub(skipped).min(job.len);
-        let flags = &mask[job.start / row_len..(job.start + job.len).div_ceil(row_len)];
+        let (row_len, skipped) = (self.part.row_len, self.start % self.part.row_len);
+        let element = |row: usize| (row * row_len).saturating_sub(skipped).min(self.len);
+        let flags = &mask[self.start / row_len..(self.start + self.len).div_ceil(row_len)];
         // On bits, since a branch for each flag would often be mispredicted.
         for (first_row, flags) in (0..).step_by(64).zip(flags.chunks(64)) {
             let mut bits = flag_bits(flags);

@@ -3,8 +3,9 @@
 
 use std::ops::Range;
 
+use super::job::Job;
 use super::stages::*;
-use super::step::{Job, Task};
+use super::step::Task;
 use super::sweep::Constants;
 use super::tile::{TILE, part};
 use crate::formats::int8::{BLOCK, Encoder, Moments};
@@ -109,7 +110,7 @@ impl<T: Float> Scratch<T> {
         for run in finite_runs(wide_grads, non_finite) {
             let (sweep, rates) = match &task.column_rates {
                 Some(rates) => {
-                    (task.sweeps.by_column, &rates[position % task.row_len + run.start..])
+                    (task.sweeps.by_column, &rates[position % job.part.row_len + run.start..])
                 }
                 None => (task.sweeps.wide, &[][..]),
             };

@@ -126,19 +126,17 @@ impl<T: Float> Store<T> {
         &mut self.banks[bank].as_mut().expect("an owned array has a bank").memory[range]
     }
 
-    /// Every tensor's arrays at once.
-    pub fn views(&mut self) -> Vec<View<'_>> {
-        let mut views = Vec::new();
-        views.resize_with(self.homes.len(), View::default);
+    /// Gives `take` every array of every tensor.
+    pub fn hand_out<'a>(&'a mut self, mut take: impl FnMut(TensorId, Array, &'a mut [u8])) {
         for Bank { memory, parts } in self.banks.iter_mut().flatten() {
             let (mut rest, mut position) = (&mut memory[..], 0);
             for (id, array, range) in parts {
-                (views[id.0][*array], rest) =
-                    rest[range.start - position..].split_at_mut(range.len());
+                let bytes;
+                (bytes, rest) = rest[range.start - position..].split_at_mut(range.len());
+                take(*id, *array, bytes);
                 position = range.end;
             }
         }
-        views
     }
 
     /// Moves `ids` into a new bank in which row `i` is old row `origins[i]`, or fresh.

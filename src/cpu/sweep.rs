@@ -8,7 +8,7 @@ use crate::formats::int8::{Encoder, QUADS, decode_moments};
 use crate::formats::noise::Noise;
 use crate::formats::{Half, bf16::Bf16};
 use crate::rules::math::{HUGE, within};
-use crate::rules::{ForKernel, Kernel, OPTION_COUNT, Step};
+use crate::rules::{ForKernel, Kernel, Step};
 use crate::{Float, Rule, Values};
 
 /// Compiles a function for several instruction sets, and picks one at run time.
@@ -29,21 +29,9 @@ pub(super) struct Constants<T> {
     pub step: Step<T>,
     pub lr: T,
     pub grad_scale: T,
-}
-
-impl<T: Float> Constants<T> {
-    /// Stands in until the step is decided.
-    pub fn idle() -> Self {
-        let zero = T::of(0.0);
-        let step = Step {
-            count: 0,
-            correction: [zero; 2],
-            options: [zero; OPTION_COUNT],
-            has_first: false,
-            has_third: false,
-        };
-        Self { step, lr: zero, grad_scale: zero }
-    }
+    /// Whether what follows each array in memory is likely to be needed next. After a small
+    /// tensor, that is its neighbour.
+    pub dense: bool,
 }
 
 /// An element type that the loop reads and writes directly, `N` at a time: `T` itself, or bf16
@@ -165,7 +153,7 @@ vectorised! {
         third: &mut [T],
         column_rates: &[T],
     ) -> T {
-        let Constants { step, lr, grad_scale } = *constants;
+        let Constants { step, lr, grad_scale, dense } = *constants;
         let step = Step { has_first: FIRST, has_third: THIRD, ..step };
         let has_second = const { K::STATE[1].is_some() };
         let weights = weights.as_chunks_mut::<N>().0;
@@ -178,16 +166,15 @@ vectorised! {
         let column_rates = &column_rates.as_chunks::<N>().0[..if COLUMNS { len } else { 0 }];
         let (mut noise, zero) = (noise, T::of(0.0));
         let mut peak = zero.magnitude_bits();
-        // Only a long run in memory has upcoming gradients of its own. Narrow formats are limited
-        // by arithmetic, so fetching would only add to it.
-        let fetches = N == 1 && !std::ptr::eq(grads[0], grads[1]);
+        // Narrow formats are limited by arithmetic, so fetching would only add to it.
+        let fetches = N == 1 && dense && len >= 4 * BURST;
         let mut start = 0;
         while start < len {
             // In this form the compiler sees that no index is out of bounds.
             let end = len.min(start + if fetches { BURST } else { len });
             if fetches {
                 fetch_burst(weights, start);
-                fetch_burst(upcoming, start);
+                fetch_burst(grads_now, start + len);
                 if FIRST {
                     fetch_burst(first, start);
                 }
@@ -240,7 +227,7 @@ vectorised! {
         second: &[u8],
         encoder: &mut Encoder,
     ) {
-        let Constants { step, lr, grad_scale } = *constants;
+        let Constants { step, lr, grad_scale, .. } = *constants;
         let step = Step { has_first: true, has_third: false, ..step };
         let has_second = const { K::STATE[1].is_some() };
         let weights = weights.as_chunks_mut::<4>().0;

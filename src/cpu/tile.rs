@@ -5,9 +5,10 @@ use std::ops::Range;
 
 use bytemuck::Pod;
 
+use super::job::Job;
 use super::staged::Scratch;
 use super::stages::{finish_blocks, flush, flush_bf16, peak_of, peak_of_halves};
-use super::step::{Job, Task};
+use super::step::Task;
 use super::store::{cast, cast_mut};
 use crate::formats::int8::{BLOCK, QUADS};
 use crate::formats::noise::Noise;
@@ -89,7 +90,9 @@ impl<T: Float> Task<'_, T> {
                 non_finite +=
                     scratch.get_or_insert_with(Scratch::new).update(self, job, &tile, plain_grads);
             }
-            self.zero_grads(job, tile);
+            if self.zeroes_grads {
+                job.zero_grads(tile);
+            }
         }
         non_finite
     }

@@ -55,6 +55,7 @@ impl Options for RmsProp {
     fn spec(&self) -> Spec {
         let options = [1.0 - self.alpha, self.eps, self.weight_decay, self.momentum];
         Spec {
+            // A fresh gradient is divided by the rounded root, which no 8-bit ratio bounds.
             // Centering subtracts two close numbers, which a rounded `v` would turn into noise.
             narrowest: if self.centered { StateFormat::F32 } else { StateFormat::Bf16 },
             ..Spec::new(
