@@ -1,4 +1,31 @@
 //! Fused, batched optimizer kernels in WGSL on wgpu, with a CPU twin.
+//!
+//! List groups and tensors in a [`Description`], make a [`GpuOptimizer`] or a [`CpuOptimizer`]
+//! from it, and call [`step`](Optimizer::step):
+//!
+//! ```
+//! use fusestep::{CpuOptimizer, Description, Sgd, Tensor};
+//!
+//! let mut description = Description::new(Sgd { lr: 0.5, ..Sgd::default() });
+//! let bias = description.add_tensor(Tensor::new("bias", [2]));
+//! let mut optimizer = CpuOptimizer::new(description)?;
+//! optimizer.write_grads(bias, &[1.0, -2.0])?;
+//! optimizer.step()?;
+//! assert_eq!(optimizer.read_weights(bias)?, [-0.5, 1.0]);
+//! # Ok::<(), fusestep::Error>(())
+//! ```
+//!
+//! | To | See |
+//! | --- | --- |
+//! | choose a rule | [`Rule`] |
+//! | clip, scale, schedule, average | [`StepOptions`] |
+//! | use your own device, encoder and buffers | [`Gpu::from_device`], [`GpuOptimizer::record`], [`Storage`] |
+//! | store fewer bytes | [`Precision`] |
+//! | step only some rows | [`GpuOptimizer::bind_mask`], [`GpuOptimizer::resize_rows`] |
+//! | save and resume | [`Checkpoint`] |
+//! | check results | [`compare()`], [`verify`] |
+//!
+//! The manual is in the repository's `docs` folder.
 #![warn(missing_docs)]
 
 mod check;
@@ -61,3 +88,11 @@ mod precision {}
 #[cfg(doctest)]
 #[doc = include_str!("../docs/rows.md")]
 mod rows {}
+
+#[cfg(doctest)]
+#[doc = include_str!("../docs/rules.md")]
+mod rules_page {}
+
+#[cfg(doctest)]
+#[doc = include_str!("../README.md")]
+mod readme {}
