@@ -102,3 +102,11 @@ fn rounds_visible(chunk: Chunk, thread: u32) -> u32 {
     }
     return visible;
 }
+
+// For a round from `rounds_visible`. A quad within one row is then known to be visible.
+fn visited_lanes(chunk: Chunk, quad: Quad) -> vec4<bool> {
+    if ROW_LEN % 4u == 0u {
+        return quad.inside;
+    }
+    return visible_lanes(chunk, quad);
+}

@@ -16,7 +16,7 @@ fn measure(
     var own = Totals();
     for (var rounds = rounds_visible(chunk, thread); rounds != 0u; rounds &= rounds - 1u) {
         let quad = next_quad(chunk, thread, rounds);
-        let bits = select(vec4(0u), widen_grads(load_grads(chunk.grads, quad)), visible_lanes(chunk, quad));
+        let bits = select(vec4(0u), widen_grads(load_grads(chunk.grads, quad)), visited_lanes(chunk, quad));
         let finite = is_finite(bits);
         let grad = bitcast<vec4f>(select(vec4(0u), bits, finite));
         let large = any(abs(grad) > vec4(LARGE));

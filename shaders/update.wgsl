@@ -29,7 +29,7 @@ fn update(
 
     for (var rounds = rounds_to_update(chunk, thread); rounds != 0u; rounds &= rounds - 1u) {
         let quad = next_quad(chunk, thread, rounds);
-        let visible = visible_lanes(chunk, quad);
+        let visible = lanes_to_update(chunk, quad);
         let live = visible & vec4(step.applies != 0u);
         let noise = element_noise(step.noise_key, quad.elements);
         var state = StoredState();

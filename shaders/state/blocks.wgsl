@@ -19,6 +19,10 @@ fn rounds_to_update(chunk: Chunk, thread: u32) -> u32 {
     return rounds_inside(chunk, 0u);
 }
 
+fn lanes_to_update(chunk: Chunk, quad: Quad) -> vec4<bool> {
+    return visible_lanes(chunk, quad);
+}
+
 fn load_state(chunk: Chunk, quad: Quad) -> StoredState {
     var stored = StoredState(first[chunk.first + quad.index], 0u, first[chunk.scales + quad.index / 8u]);
     if HAS_SECOND {

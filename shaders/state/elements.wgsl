@@ -11,6 +11,10 @@ fn rounds_to_update(chunk: Chunk, thread: u32) -> u32 {
     return rounds_visible(chunk, thread);
 }
 
+fn lanes_to_update(chunk: Chunk, quad: Quad) -> vec4<bool> {
+    return visited_lanes(chunk, quad);
+}
+
 fn load_state(chunk: Chunk, quad: Quad) -> StoredState {
     var stored = StoredState();
     if HAS_FIRST {
