@@ -50,7 +50,7 @@ fn a_thousand_parameters_take_a_few_dispatches() {
 fn a_clone_keeps_its_values() {
     let shape = [2100, 2100];
     // This makes Burn's pages large enough for both.
-    drop(values(&Tensor::<1>::zeros([3 * 2100 * 2100], &device()).slice([0..1])));
+    drop(values(&Tensor::<1>::zeros([3 * 2100 * 2100], &device()).slice(0..1)));
     let mut optimizer = sgd();
     let model = train(&mut optimizer, model(&[shape]), 0..1);
     let (clone, before) = (model.clone(), weights(&model));
@@ -80,7 +80,7 @@ fn transposed_sliced_and_broadcast_tensors_are_updated() {
     let layouts: [fn(u64) -> Tensor<2>; 4] = [
         |seed| tensor(seed, [64, 3]).transpose(),
         |seed| tensor(seed, [3, 200]).slice([0..3, 64..128]),
-        |seed| tensor(seed, [5, 64]).slice([1..4]),
+        |seed| tensor(seed, [5, 64]).slice(1..4),
         |seed| tensor(seed, [1, 64]).expand([3, 64]),
     ];
     for (weights_of, gradient_of) in layouts.into_iter().flat_map(|a| layouts.map(|b| (a, b))) {
