@@ -38,11 +38,14 @@ struct Step {
     grad_scale: f32,
     // 1 - beta^count for the rule's two betas.
     correction: vec2f,
-    @size(32) options: Options,
+    // The fields of the rule's `Options`, in order.
+    options: array<f32, 8>,
 }
 
 struct Control {
-    @size(80) status: Status,
+    status: Status,
+    // A field, because the GLSL that naga writes drops size attributes.
+    padding: array<u32, 3>,
     steps: array<Step>,
 }
 

@@ -1,8 +1,6 @@
 // Moves one array's rows to where they continue after growing or pruning.
 // One thread writes one word of the target, which holds one or two units.
 
-alias Options = array<f32, 8>;
-
 struct Gather {
     units_per_word: u32,
     units_per_row: u32,

@@ -1,12 +1,10 @@
 // Everything between measuring and updating. Twin: src/control.rs.
 
-alias Options = array<f32, 8>;
-
 struct Group {
     lr: f32,
     sign: f32,
     log_betas: vec2f,
-    options: Options,
+    options: array<f32, 8>,
 }
 
 struct Settings {

@@ -1,7 +1,5 @@
 // Starts the average of elements that `update` passes over: frozen tensors and hidden rows.
 
-alias Options = array<f32, 8>;
-
 @compute @workgroup_size(THREADS)
 fn seed_average(
     @builtin(workgroup_id) id: vec3u,

@@ -7,7 +7,7 @@ struct Options {
 }
 
 fn apply_rule(step: Step, lr: vec4f, raw_grad: vec4f, old: Values) -> Values {
-    let options = step.options;
+    let options = rule_options(step);
     var x = old;
     let grad = within(raw_grad + options.coupled_decay * x.weight, SQUARABLE);
     x.first = blend(x.first, grad, options.share1);

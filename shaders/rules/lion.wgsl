@@ -5,7 +5,7 @@ struct Options {
 }
 
 fn apply_rule(step: Step, lr: vec4f, grad: vec4f, old: Values) -> Values {
-    let options = step.options;
+    let options = rule_options(step);
     var x = old;
     let direction = sign(blend(x.first, grad, options.share1));
     x.first = blend(x.first, grad, options.share2);

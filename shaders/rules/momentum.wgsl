@@ -4,7 +4,7 @@ struct Options {
 
 fn apply_rule(step: Step, lr: vec4f, grad: vec4f, old: Values) -> Values {
     var x = old;
-    x.first = blend(x.first, grad, step.options.share);
+    x.first = blend(x.first, grad, rule_options(step).share);
     x.weight -= lr * x.first;
     return x;
 }

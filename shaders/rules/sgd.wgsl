@@ -6,7 +6,7 @@ struct Options {
 }
 
 fn apply_rule(step: Step, lr: vec4f, raw_grad: vec4f, old: Values) -> Values {
-    let options = step.options;
+    let options = rule_options(step);
     var x = old;
     let grad = within(raw_grad + options.weight_decay * x.weight, HUGE);
     var direction = grad;

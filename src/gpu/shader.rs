@@ -19,6 +19,7 @@ pub(super) const CONTROL_THREADS: u32 = 256;
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub(super) struct Recipe {
     rule: &'static str,
+    option_count: usize,
     keeps: [bool; 3],
     params: Format,
     grads: Format,
@@ -34,6 +35,7 @@ impl Recipe {
         let (precision, keeps) = (group.precision, group.rule.spec().keeps);
         Self {
             rule: group.rule.source().0,
+            option_count: group.rule.spec().option_count,
             keeps,
             params: precision.params,
             grads: precision.grads,
@@ -128,6 +130,14 @@ impl Variant {
         source + &codec("weights", recipe.params) + &codec("grads", recipe.grads)
     }
 
+    /// The rule, with `rule_options` to give its numbers their names.
+    fn rule(&self) -> String {
+        let fields: Vec<_> =
+            (0..self.recipe.option_count).map(|at| format!("step.options[{at}]")).collect();
+        let (rule, fields) = (self.recipe.rule, fields.join(", "));
+        format!("{rule}fn rule_options(step: Step) -> Options {{ return Options({fields}); }}\n")
+    }
+
     fn state(&self) -> String {
         let Some(format) = self.recipe.state.elementwise() else {
             return files!("formats/int8", "state/blocks").into();
@@ -193,7 +203,7 @@ impl Shader {
             Self::Update(variant) => {
                 variant.prelude()
                     + &variant.state()
-                    + variant.recipe.rule
+                    + &variant.rule()
                     + files!("control", "noise", "weights", "update")
             }
             Self::SeedAverage(variant) => {

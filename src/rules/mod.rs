@@ -50,6 +50,8 @@ pub(crate) struct Spec {
     pub maximize: bool,
     /// The fields of the shader's `Options`, in order.
     pub options: [f64; OPTION_COUNT],
+    /// How many of them there are.
+    pub option_count: usize,
     /// The decay rates that need a bias correction.
     pub betas: [f64; 2],
     /// Which of [`Kernel::STATE`] these options need.
@@ -70,6 +72,7 @@ impl Spec {
             lr,
             maximize,
             options,
+            option_count: given.len(),
             betas: [0.0; 2],
             keeps,
             initial_second: 0.0,

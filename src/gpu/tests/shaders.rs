@@ -70,6 +70,8 @@ fn every_shader_validates_and_translates_to_metal_and_hlsl() {
         |variant: Variant| [Shader::Update(variant), variant.measure(), variant.seed_average()];
     let fixed = [Shader::Decide, Shader::Prepare, Shader::Gather];
     for shader in variants().into_iter().flat_map(chunked).chain(fixed) {
+        // On OpenGL these are dropped without a word, which moves every later field.
+        assert!(!["@size", "@align"].iter().any(|attribute| shader.source().contains(attribute)));
         let module = parse(shader);
         let info = Validator::new(ValidationFlags::all(), Capabilities::empty())
             .validate(&module)
@@ -129,7 +131,7 @@ fn the_control_buffer_is_laid_out_as_on_the_host() {
         lr
     );
     assert_eq!(4 * host.len(), size_of::<Status>());
-    // Each rule declares its own `Options`, which are part of a `Step`.
+    // Parsing also shows that each rule's `Options` has as many fields as the host gives.
     let updates = Rule::all().into_iter().map(|rule| {
         let recipe = Recipe::new(&Group::new(rule), &StepOptions::default());
         Shader::Update(Variant { recipe, ..variants()[0] })
