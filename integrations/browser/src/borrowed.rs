@@ -18,7 +18,7 @@ pub struct Placement {
 /// The most that one binding holds under WebGPU's default limits.
 const BINDING: u64 = 128 << 20;
 /// Enough for the tensor that is borrowed.
-const ROOM: u64 = 8 << 10;
+const ROOM: u64 = 1 << 20;
 
 impl Placement {
     /// Each needs its own shader or bindings. Only browsers check that writable ones do not overlap.
