@@ -10,21 +10,16 @@ fn noise_key(seed: u32, name_hash: u32, count: u32) -> u32 {
     return mix_bits(mix_bits(mix_bits(seed) ^ name_hash) + count);
 }
 
-// A bijection of the key, which is well mixed, so one cheap round leaves each element unbiased.
+// The twin explains why a parabola is enough.
 fn element_noise(key: u32, element: vec4u) -> vec4u {
-    let x = key + element * 0x9e3779b9u;
-    return (x ^ (x >> vec4(15u))) * 0x85ebca6bu;
+    return (element * 0x9e3779b9u + mix_bits(key)) * element + key;
 }
 
-// Three uniform 16-bit draws whose leading bytes do not overlap.
-fn weight_noise(noise: vec4u) -> vec4u {
+// Two uniform 16-bit draws.
+fn upper_noise(noise: vec4u) -> vec4u {
     return noise >> vec4(16u);
 }
 
-fn first_noise(noise: vec4u) -> vec4u {
+fn lower_noise(noise: vec4u) -> vec4u {
     return noise & vec4(0xffffu);
-}
-
-fn second_noise(noise: vec4u) -> vec4u {
-    return (noise >> vec4(8u)) & vec4(0xffffu);
 }

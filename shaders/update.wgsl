@@ -1,4 +1,4 @@
-// The fused step: load, widen, apply the rule, round once, store. Twin: src/cpu/sweep.rs.
+// The fused step: load, widen, apply the rule, round once, store. Twin: src/cpu/pass.rs.
 //
 // Lanes that must not change get their own bits back, so the path has no per-element branch.
 
@@ -64,7 +64,7 @@ fn update(
             x.second = select(old.second, x.second, moves);
 
             let weight_bits = bitcast<vec4u>(x.weight);
-            let rounded = narrow_weights(weight_bits, weight_noise(noise), STOCHASTIC);
+            let rounded = narrow_weights(weight_bits, upper_noise(noise), STOCHASTIC);
             store_weights(chunk.weights, quad, select(stored_weights, rounded, moves));
             if MASTER {
                 store_extra(chunk.master, quad, select(stored_master, weight_bits, moves));

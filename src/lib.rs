@@ -45,6 +45,7 @@ mod options;
 pub mod replay;
 mod rules;
 mod schedule;
+mod simd;
 mod transfer;
 pub mod verify;
 

@@ -2,9 +2,9 @@
 
 use std::collections::BTreeMap;
 
-use crate::formats::int8::{self, BLOCK, Moments};
-use crate::formats::noise::Draw;
-use crate::formats::{by_format, weights::full_weight};
+use crate::formats::blocks::{self, Moments};
+use crate::formats::int8::BLOCK;
+use crate::formats::weights::drop_stale_masters;
 use crate::layout::{Array, Coding, Span};
 use crate::optimizer::block_on;
 use crate::{Backend, Description, Error, Format, Optimizer, Result, Tensor, TensorId};
@@ -100,15 +100,6 @@ pub(crate) fn check_state(
     Ok(())
 }
 
-/// Replaces each master weight that no longer rounds to the `stored` weight by that weight.
-pub(crate) fn drop_stale_masters(format: Format, stored: &[u8], masters: &mut [f32]) {
-    by_format!(format, Codec => {
-        for (master, stored) in masters.iter_mut().zip(stored.as_chunks().0) {
-            *master = full_weight::<Codec>(u16::from_le_bytes(*stored), *master);
-        }
-    }, _ => {});
-}
-
 impl<B: Backend> Optimizer<B> {
     /// Sets the weights, rounded to nearest; a master copy keeps all their digits. They must be
     /// finite in their format.
@@ -176,12 +167,7 @@ impl<B: Backend> Optimizer<B> {
             let (mut first_codes, mut second_codes) = (vec![0; first.len()], vec![0; second.len()]);
             let mut scales = vec![0; first.len() / BLOCK];
             let codes = Moments { first: &mut first_codes[..], second: &mut second_codes[..] };
-            int8::Encoder::new().encode(
-                Moments { first: &first, second: &second },
-                || Draw::MIDDLE,
-                codes,
-                &mut scales,
-            );
+            blocks::encode(Moments { first: &first, second: &second }, codes, &mut scales);
             let coded = [
                 (Array::First, &first_codes[..]),
                 (Array::Second, &second_codes),
@@ -279,7 +265,7 @@ impl<B: Backend> Optimizer<B> {
                 Some(_) => self.read_bytes(&span.of(Array::Second)).await?,
                 None => Vec::new(),
             };
-            let decoded = decode_int8(
+            let decoded = blocks::decode(
                 Moments { first: &first, second: &second },
                 &self.read_bytes(&span).await?,
             );
@@ -333,17 +319,6 @@ impl<B: Backend> Optimizer<B> {
         self.backend.read(description, &[description.whole(id, array)], sink).await?;
         Ok(values)
     }
-}
-
-/// The first and second moments of whole blocks.
-pub(crate) fn decode_int8(codes: Moments<&[u8]>, scales: &[u8]) -> [Vec<f32>; 2] {
-    let (mut first, mut second) = (vec![0.0; codes.first.len()], vec![0.0; codes.second.len()]);
-    int8::decode(
-        codes,
-        &bytemuck::pod_collect_to_vec(scales),
-        Moments { first: &mut first, second: &mut second },
-    );
-    [first, second]
 }
 
 impl Description {

@@ -1,4 +1,5 @@
 // 8-bit state. Eight neighbouring threads share a block, and agree on its scales at a barrier.
+// Twin: src/formats/blocks.rs.
 
 // Every thread must reach the barrier in every round, even with nothing to update.
 const LOCKSTEP = true;
@@ -76,9 +77,9 @@ fn store_state(chunk: Chunk, quad: Quad, thread: u32, rounds: u32, change: State
     if any(change.live) {
         let scales = int8_scales(peaks.x, peaks.y, HAS_SECOND);
         let gain = SIGNED_TOP / int8_peak(scales);
-        first[chunk.first + quad.index] = join_bytes(int8_encode_signed(coded, gain, first_noise(change.noise)));
+        first[chunk.first + quad.index] = join_bytes(int8_encode_signed(coded, gain, lower_noise(change.noise)));
         if HAS_SECOND {
-            second[chunk.second + quad.index] = join_bytes(int8_encode_root(root, scales, second_noise(change.noise)));
+            second[chunk.second + quad.index] = join_bytes(int8_encode_root(root, scales, upper_noise(change.noise)));
         }
         if thread % 8u == 0u {
             first[chunk.scales + quad.index / 8u] = scales;

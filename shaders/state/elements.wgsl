@@ -33,11 +33,11 @@ fn widen_state(stored: StoredState) -> Values {
 
 fn store_state(chunk: Chunk, quad: Quad, thread: u32, rounds: u32, change: StateChange) {
     if HAS_FIRST {
-        let lanes = narrow_moments(bitcast<vec4u>(change.values.first), first_noise(change.noise), true);
+        let lanes = narrow_moments(bitcast<vec4u>(change.values.first), upper_noise(change.noise), true);
         store_first(chunk.first, quad, select(change.stored.first, lanes, change.moves));
     }
     if HAS_SECOND {
-        let lanes = narrow_moments(bitcast<vec4u>(change.values.second), second_noise(change.noise), true);
+        let lanes = narrow_moments(bitcast<vec4u>(change.values.second), upper_noise(change.noise), true);
         store_second(chunk.second, quad, select(change.stored.second, lanes, change.moves));
     }
 }

@@ -9,10 +9,10 @@ mod schema;
 
 use std::ops::Range;
 
-use crate::formats::int8::Moments;
+use crate::formats::blocks::{self, Moments};
+use crate::formats::weights::drop_stale_masters;
 use crate::layout::{Array, Coding, PerArray, Span};
 use crate::options::{MAX_LOSS_SCALE, MIN_LOSS_SCALE};
-use crate::transfer::{decode_int8, drop_stale_masters};
 use crate::{Description, Format, Result, StepOptions, Tensor, check};
 use container::{Entry, Index, check_text_size, invalid};
 pub use load::LoadOptions;
@@ -201,7 +201,7 @@ impl<'a> Checkpoint<'a> {
         if saved.has(Array::Scales) {
             let [first, second, scales] = [Array::First, Array::Second, Array::Scales]
                 .map(|array| self.stored(saved, &span.of(array)));
-            [values[0], values[1]] = decode_int8(Moments { first, second }, scales);
+            [values[0], values[1]] = blocks::decode(Moments { first, second }, scales);
             values.iter_mut().for_each(|values| values.truncate(span.len()));
         }
         values

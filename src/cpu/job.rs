@@ -44,6 +44,10 @@ impl Job<'_> {
         let size = self.view[Array::Grads].len() / self.len;
         self.view[Array::Grads][run.start * size..run.end * size].fill(0);
     }
+
+    pub fn zero_grads_in(&mut self, runs: &[Range<usize>]) {
+        runs.iter().for_each(|run| self.zero_grads(run.clone()));
+    }
 }
 
 /// Checks the step and lists its jobs: first one for each tensor in order, which may be empty,

@@ -2,60 +2,74 @@
 
 use std::ops::Range;
 
-use super::job::Job;
+use fearless_simd::prelude::*;
+use fearless_simd::{Level, dispatch, f32x16, u16x16};
+
 use super::store::cast;
-use super::sweep::vectorised;
 use crate::control::Totals;
-use crate::formats::{Half, by_format};
-use crate::layout::Array;
+use crate::simd::{LANES, Order, read_padded};
 use crate::{Float, Format};
 
 /// Separate sums, enough to hide the latency of an addition.
-const LANES: usize = 32;
+const SUMS: usize = 4;
 
-pub(super) fn totals<T: Float>(format: Format, job: &Job, runs: &[Range<usize>]) -> Totals {
-    let grads = &*job.view[Array::Grads];
-    let runs = runs.iter().cloned();
-    by_format!(
-        format,
-        Codec => runs.map(|run| run_totals(&cast(grads)[run], |stored| T::from(Codec::widen(stored)))).sum(),
-        _ => runs.map(|run| run_totals(&cast(grads)[run], |grad: T| grad)).sum()
-    )
+/// `T` stands for f32.
+pub(super) fn grad_at<T: Float>(format: Format, grads: &[u8], index: usize) -> f64 {
+    match format {
+        Format::F32 => cast::<T>(grads)[index].into(),
+        Format::Bf16 => cast::<half::bf16>(grads)[index].into(),
+        Format::F16 => cast::<half::f16>(grads)[index].into(),
+    }
 }
 
-fn run_totals<E: Copy, T: Float>(grads: &[E], widen: impl Fn(E) -> T) -> Totals {
-    let squares = sum_squares(grads, &widen);
-    if squares.is_finite() {
-        return Totals { squares, non_finite: 0 };
-    }
-    // Rare: either a gradient is not finite, or the squares need the range of f64.
+pub(super) fn exact_totals<T: Float>(
+    format: Format,
+    grads: &[u8],
+    runs: &[Range<usize>],
+) -> Totals {
     let one = |grad: f64| match grad.is_finite() {
         true => Totals { squares: grad * grad, non_finite: 0 },
         false => Totals { squares: 0.0, non_finite: 1 },
     };
-    grads.iter().map(|&grad| one(widen(grad).into())).sum()
+    runs.iter().cloned().flatten().map(|index| one(grad_at::<T>(format, grads, index))).sum()
 }
 
-vectorised! {
-    fn sum_squares<E: Copy, T: Float, W: Fn(E) -> T>(grads: &[E], widen: &W) -> f64 {
-        let mut sums = [T::of(0.0); LANES];
-        let (whole, rest) = grads.as_chunks::<LANES>();
-        for grads in whole {
-            for lane in 0..LANES {
-                let grad = widen(grads[lane]);
-                sums[lane] = sums[lane] + grad * grad;
-            }
-        }
-        for (sum, &grad) in sums.iter_mut().zip(rest) {
-            *sum = *sum + widen(grad) * widen(grad);
-        }
-        let mut width = LANES;
-        while width > 1 {
-            width /= 2;
-            for lane in 0..width {
-                sums[lane] = sums[lane] + sums[lane + width];
-            }
-        }
-        sums[0].into()
+pub(super) fn totals(level: Level, format: Format, grads: &[u8], runs: &[Range<usize>]) -> Totals {
+    let squares = dispatch!(level, simd => match format {
+        Format::F32 => sum_squares(simd, Format::F32, grads, runs),
+        Format::Bf16 => sum_squares(simd, Format::Bf16, grads, runs),
+        Format::F16 => sum_squares(simd, Format::F16, grads, runs),
+    });
+    match squares.is_finite() {
+        true => Totals { squares: squares.into(), non_finite: 0 },
+        // Rare: either a gradient is not finite, or the squares need the range of f64.
+        false => exact_totals::<f32>(format, grads, runs),
     }
+}
+
+#[inline(always)]
+fn add_squares<S: Simd>(sum: &mut f32x16<S>, format: Format, bytes: &[u8]) {
+    let grads = match format {
+        Format::F32 => f32x16::load_array(sum.simd, read_padded(bytes)),
+        // A sum does not care in which order it gets them.
+        _ => format.widen(Order::Pairs, u16x16::load_array(sum.simd, read_padded(bytes))),
+    };
+    *sum = grads.mul_add(grads, *sum);
+}
+
+#[inline(always)]
+fn sum_squares<S: Simd>(simd: S, format: Format, grads: &[u8], runs: &[Range<usize>]) -> f32 {
+    let (mut sums, size) = ([f32x16::splat(simd, 0.0); SUMS], format.size());
+    for run in runs {
+        let mut groups = grads[run.start * size..run.end * size].chunks_exact(SUMS * LANES * size);
+        for group in &mut groups {
+            for (index, sum) in sums.iter_mut().enumerate() {
+                add_squares(sum, format, &group[index * LANES * size..]);
+            }
+        }
+        for rest in groups.remainder().chunks(LANES * size) {
+            add_squares(&mut sums[0], format, rest);
+        }
+    }
+    ((sums[0] + sums[1]) + (sums[2] + sums[3])).reduce_sum()
 }

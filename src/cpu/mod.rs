@@ -4,16 +4,23 @@ mod history;
 mod job;
 mod lent;
 mod measure;
+mod mode;
+mod pass;
 mod prefetch;
+mod reference;
 mod rows;
-mod staged;
-mod stages;
 mod step;
 mod store;
 mod sweep;
+mod task;
+#[cfg(test)]
+mod tests;
 mod tile;
+mod vector;
 
 use std::ops::Range;
+
+use fearless_simd::Level;
 
 use crate::control::{Status, saturate};
 use crate::formats::noise::name_hash;
@@ -38,6 +45,8 @@ pub struct OnCpu<T> {
     records: Vec<Record>,
     masks: Vec<Option<Vec<u32>>>,
     status: Status,
+    /// The instruction set.
+    level: Level,
     /// [`OnCpu::run`], named where `T` is known. That compiles the kernels in this crate, once
     /// and at its optimisation level, instead of in every crate that takes a step.
     run: Run<T>,
@@ -59,7 +68,7 @@ impl CpuOptimizer {
     /// Checks the description and allocates everything.
     #[inline(never)]
     pub fn new(description: Description) -> Result<Self> {
-        Self::allocate(description, OnCpu::run)
+        Self::allocate(description, OnCpu::run::<tile::Fast>)
     }
 
     /// A step in which borrowed tensors are updated in place. One that is not listed has no
@@ -77,7 +86,7 @@ impl CpuOptimizer {
     /// # Ok::<(), fusestep::Error>(())
     /// ```
     pub fn step_lent<'a>(&mut self, lent: impl IntoIterator<Item = Lent<'a>>) -> Result<Report> {
-        self.backend.run(&self.setup, lent.into_iter().collect())?;
+        (self.backend.run)(&mut self.backend, &self.setup, lent.into_iter().collect())?;
         Ok(self.backend.status.report())
     }
 }
@@ -92,7 +101,7 @@ impl Reference {
         for tensor in &mut description.tensors {
             tensor.storage = crate::Storage::Owned;
         }
-        let mut reference = Self::allocate(description, OnCpu::run)?;
+        let mut reference = Self::allocate(description, OnCpu::run::<reference::Exact>)?;
         reference.backend.histories = vec![History::default(); reference.backend.records.len()];
         Ok(reference)
     }
@@ -115,6 +124,7 @@ impl<T: Float> Optimizer<OnCpu<T>> {
             records: description.tensors.iter().map(record).collect(),
             masks: vec![None; description.tensors.len()],
             status: Status::new(&description.options),
+            level: Level::new(),
             run,
             histories: Vec::new(),
         };
@@ -201,7 +211,7 @@ impl<T: Float> Engine for OnCpu<T> {
             let bytes = self.store.span(description, span);
             if Self::is_widened(description, span) {
                 let values: Vec<f32> =
-                    store::cast::<T>(bytes).iter().map(|value| value.to_f32()).collect();
+                    store::cast::<T>(bytes).iter().map(|&value| value.into() as f32).collect();
                 sink(bytemuck::cast_slice(&values))?;
             } else {
                 sink(bytes)?;

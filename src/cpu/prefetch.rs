@@ -11,8 +11,8 @@ const CACHE_LINE: usize = 64;
 const RUNS_AHEAD: usize = 4;
 /// How much of such a run is fetched: the hardware foresees the rest, but not the jump to it.
 const RUN_START: usize = 128;
-/// The inner loop fetches this many elements at a time. Larger bursts stall it.
-pub(super) const BURST: usize = 64;
+/// How many vectors ahead of itself the inner loop fetches.
+pub(super) const AHEAD: usize = 32;
 
 /// A job's arrays, as addresses with the bytes per element. They are never dereferenced.
 pub(super) struct Streams {
@@ -49,17 +49,8 @@ impl Streams {
     }
 }
 
-/// Fetches the elements that come a little after `values[start..start + BURST]`.
 #[inline(always)]
-pub(super) fn fetch_burst<E>(values: &[E], start: usize) {
-    let first = values.as_ptr().wrapping_add(start + 4 * BURST).cast::<u8>();
-    for line in 0..BURST * size_of::<E>() / CACHE_LINE {
-        prefetch(first.wrapping_add(line * CACHE_LINE));
-    }
-}
-
-#[inline(always)]
-fn prefetch(_line: *const u8) {
+pub(super) fn prefetch(_line: *const u8) {
     #[cfg(target_arch = "x86_64")]
     // SAFETY: SSE is part of x86-64, and a prefetch is only a hint: it cannot fault.
     unsafe {

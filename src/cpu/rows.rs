@@ -2,12 +2,15 @@
 
 use std::ops::Range;
 
+use fearless_simd::prelude::*;
+use fearless_simd::{Level, dispatch, u32x16};
+
 use super::job::Job;
-use super::sweep::vectorised;
+use crate::simd::{LANES, read_padded};
 
 impl Job<'_> {
     /// Lists the runs of elements that take this step, counted from the job's start.
-    pub fn find_runs(&self, runs: &mut Vec<Range<usize>>) {
+    pub fn find_runs(&self, level: Level, runs: &mut Vec<Range<usize>>) {
         runs.clear();
         let Some(mask) = self.part.mask else {
             runs.extend(self.part.has_grads.then_some(0..self.len));
@@ -18,7 +21,7 @@ impl Job<'_> {
         let flags = &mask[self.start / row_len..(self.start + self.len).div_ceil(row_len)];
         // On bits, since a branch for each flag would often be mispredicted.
         for (first_row, flags) in (0..).step_by(64).zip(flags.chunks(64)) {
-            let mut bits = flag_bits(flags);
+            let mut bits = dispatch!(level, simd => flag_bits(simd, flags));
             while bits != 0 {
                 // Adding the lowest bit carries through its run.
                 let carried = bits.wrapping_add(bits & bits.wrapping_neg());
@@ -34,8 +37,12 @@ impl Job<'_> {
     }
 }
 
-vectorised! {
-    fn flag_bits(flags: &[u32]) -> u64 {
-        flags.iter().enumerate().fold(0, |bits, (row, &flag)| bits | (u64::from(flag != 0) << row))
+#[inline(always)]
+fn flag_bits<S: Simd>(simd: S, flags: &[u32]) -> u64 {
+    let mut bits = 0;
+    for (index, flags) in flags.chunks(LANES).enumerate() {
+        let flags = u32x16::load_array(simd, read_padded(bytemuck::cast_slice(flags)));
+        bits |= flags.simd_ne(0).to_bitmask() << (index * LANES);
     }
+    bits
 }

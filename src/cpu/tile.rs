@@ -1,200 +1,194 @@
-//! Takes a run of elements through the inner loop, a tile at a time: directly where the loop
-//! handles the formats and gradients, and otherwise [staged](super::staged).
+//! The fast path: cuts runs of elements into tiles, and takes those through the loops.
 
 use std::ops::Range;
 
-use bytemuck::Pod;
+use fearless_simd::{Level, dispatch};
 
 use super::job::Job;
-use super::staged::Scratch;
-use super::stages::{finish_blocks, flush, flush_bf16, peak_of, peak_of_halves};
-use super::step::Task;
-use super::store::{cast, cast_mut};
-use crate::formats::int8::{BLOCK, QUADS};
-use crate::formats::noise::Noise;
-use crate::formats::{Half, by_format};
+use super::measure;
+use super::mode::Mode;
+use super::pass::Tile;
+use super::prefetch::{AHEAD, Streams};
+use super::store::cast_mut;
+use super::sweep::{Live, Pick, Sweeps};
+use super::task::{Particulars, Task, Updater};
+use super::vector::Vector;
+use crate::control::Totals;
+use crate::formats::blocks::{Coder, Moments, TILE};
+use crate::formats::int8::BLOCK;
+use crate::formats::weights::next_average;
 use crate::layout::{Array, PerArray};
-use crate::{Float, Format, Precision, StateFormat, StepOptions};
+use crate::simd::{LANES, Order};
+use crate::{Format, Group, StateFormat, StepOptions};
 
-/// A tile of each array fits the L1 cache.
-pub(super) const TILE: usize = 4 * QUADS;
-/// State that decays towards zero would linger as a subnormal, which many CPUs handle slowly.
-/// Flushing it once in this many steps keeps that work out of the inner loop.
-const FLUSH_INTERVAL: u32 = 16;
+/// Runs that are shorter on average, and do not fill their vectors, are not worth a tile each.
+const SHORT_RUN: usize = 64;
 
-/// The loop that a tensor's ordinary tiles take.
-#[derive(Clone, Copy)]
-pub(super) enum Route {
-    Wide,
-    Bf16Params,
-    AllBf16,
-    Compact,
-    Staged,
+pub(super) struct Fast {
+    level: Level,
+    task: Task<f32>,
+    mode: Mode,
+    sweeps: Sweeps,
+    zeroes_grads: bool,
 }
 
-impl Route {
-    pub fn new(precision: Precision, has_state: bool, options: &StepOptions) -> Self {
-        let state = if has_state { precision.state } else { StateFormat::F32 };
-        match (precision.params, precision.grads, state) {
-            (Format::F32, Format::F32, StateFormat::F32) => Self::Wide,
-            // The average follows the weight before it is rounded.
-            _ if !precision.rounds_stochastically() || options.ema_decay.is_some() => Self::Staged,
-            (Format::Bf16, Format::Bf16, StateFormat::F32) => Self::Bf16Params,
-            (Format::Bf16, Format::Bf16, StateFormat::Bf16) => Self::AllBf16,
-            (Format::Bf16, Format::Bf16, StateFormat::Int8) => Self::Compact,
-            _ => Self::Staged,
+#[derive(Default)]
+pub(super) struct Scratch {
+    coder: Option<Box<Coder>>,
+    vectors: Vec<Live>,
+}
+
+impl Fast {
+    fn tile<'a>(&self, job: &'a mut Job, start: usize, particulars: Particulars<'a>) -> Tile<'a> {
+        let sizes = self.mode.sizes();
+        let mut arrays = PerArray(job.view.0.each_mut().map(|bytes| &mut **bytes));
+        for (bytes, size) in arrays.0.iter_mut().zip(sizes.0) {
+            *bytes = std::mem::take(bytes).get_mut(start * size..).unwrap_or_default();
+        }
+        Tile { arrays, particulars, position: job.start + start, ahead: 0, coder: None }
+    }
+
+    /// `padded` takes in the rest of a last block.
+    fn sweep(&self, tile: &mut Tile, len: usize, padded: usize) -> u64 {
+        let Self { level, task, mode, sweeps, .. } = self;
+        let (mut index, whole, mut non_finite) = (0, len / LANES, 0);
+        loop {
+            if index < whole {
+                index = (sweeps.hasty)(*level, task, mode, tile, index..whole);
+            }
+            if index * LANES >= padded {
+                return non_finite;
+            }
+            let live = Live::first(index, len.saturating_sub(index * LANES));
+            non_finite += (sweeps.careful)(*level, task, mode, tile, &[live]);
+            index += 1;
         }
     }
-}
 
-pub(super) fn tiles(run: Range<usize>) -> impl Iterator<Item = Range<usize>> {
-    let mut start = run.start;
-    std::iter::from_fn(move || {
-        let tile = start..run.end.min(start + TILE);
-        start = tile.end;
-        (!tile.is_empty()).then_some(tile)
-    })
-}
+    fn sweep_blocks<'a>(
+        &self,
+        mut tile: Tile<'a>,
+        elements: Range<usize>,
+        coder: &'a mut Coder,
+    ) -> u64 {
+        let blocks = elements.start / BLOCK..elements.end.div_ceil(BLOCK);
+        let padded = blocks.len() * BLOCK;
+        let scales = &mut cast_mut(std::mem::take(&mut tile.arrays[Array::Scales]))[blocks];
+        tile.coder.insert(coder).open(scales);
+        let non_finite = self.sweep(&mut tile, elements.len(), padded);
+        let Tile { arrays: PerArray([_, _, first, second, ..]), coder: Some(coder), .. } = tile
+        else {
+            unreachable!("the tile was given a coder")
+        };
+        let second = second.get_mut(..padded).unwrap_or_default();
+        let codes = Moments { first: &mut first[..padded], second };
+        dispatch!(self.level, simd => match self.mode.order {
+            Order::Plain => coder.finish(simd, Order::Plain, codes, scales),
+            Order::Pairs => coder.finish(simd, Order::Pairs, codes, scales),
+        });
+        non_finite
+    }
 
-/// The tile's part of an array, or nothing if the tensor lacks it.
-#[inline(always)]
-pub(super) fn part<'a, E: Pod>(bytes: &'a mut [u8], tile: &Range<usize>) -> &'a mut [E] {
-    cast_mut(bytes).get_mut(tile.clone()).unwrap_or_default()
-}
-
-impl<T: Float> Task<'_, T> {
-    /// Updates a run of elements. Returns how many gradients were not finite.
-    #[inline(always)]
-    pub fn update(
+    fn update_long(
         &self,
         job: &mut Job,
-        run: Range<usize>,
-        scratch: &mut Option<Scratch<T>>,
-    ) -> usize {
-        let (mut non_finite, mut known_peak) = (0, None);
-        for tile in tiles(run.clone()) {
-            if self.flushes() {
-                self.flush_state(job, &tile);
-            }
-            // Looking first is cheaper than guarding every element. A NaN fails this too.
-            let peak = known_peak.unwrap_or_else(|| self.peak(job, &tile));
-            let plain_grads = (peak * self.constants.grad_scale).abs() <= self.grad_limit
-                && self.grad_prescale == T::of(1.0);
-            let upcoming = Some(tile.end..tile.end + TILE).filter(|next| next.end <= run.end);
-            known_peak = None;
-            if plain_grads && self.goes_directly(tile.len()) {
-                let peak =
-                    self.update_directly(job, &tile, upcoming.as_ref().unwrap_or(&tile), scratch);
-                known_peak = upcoming.and(peak);
-            } else {
-                non_finite +=
-                    scratch.get_or_insert_with(Scratch::new).update(self, job, &tile, plain_grads);
-            }
-            if self.zeroes_grads {
-                job.zero_grads(tile);
+        runs: &[Range<usize>],
+        particulars: Particulars,
+        scratch: &mut Scratch,
+    ) -> u64 {
+        let has_blocks = self.mode.state == StateFormat::Int8;
+        // Both come back to a tile, which should then still be in the cache.
+        let most = if has_blocks || self.zeroes_grads { TILE } else { job.len };
+        // What follows a lone run is needed next. After a small tensor, that is its neighbour.
+        let ahead = if runs.len() == 1 { AHEAD } else { 0 };
+        let (streams, mut non_finite) = (Streams::new(job, runs), 0);
+        for (index, run) in runs.iter().enumerate() {
+            streams.fetch_run(runs, index);
+            let mut start = run.start;
+            while start < run.end {
+                let end = run.end.min(start + most);
+                let mut tile = Tile { ahead, ..self.tile(job, start, particulars) };
+                non_finite += match has_blocks {
+                    true => self.sweep_blocks(
+                        tile,
+                        start..end,
+                        scratch.coder.get_or_insert_with(|| Box::new(Coder::new())),
+                    ),
+                    false => self.sweep(&mut tile, end - start, end - start),
+                };
+                if self.zeroes_grads {
+                    job.zero_grads(start..end);
+                }
+                start = end;
             }
         }
         non_finite
     }
 
-    pub fn flushes(&self) -> bool {
-        self.constants.step.count.is_multiple_of(FLUSH_INTERVAL)
-    }
-
-    /// 8-bit state is flushed while it is staged.
-    fn flush_state(&self, job: &mut Job, tile: &Range<usize>) {
-        flush::<T>(part(job.view[Array::Third], tile));
-        for array in [Array::First, Array::Second] {
-            match self.precision.state {
-                StateFormat::F32 => flush::<T>(part(job.view[array], tile)),
-                StateFormat::Bf16 => flush_bf16(part(job.view[array], tile)),
-                StateFormat::Int8 => {}
-            }
-        }
-    }
-
-    #[inline(always)]
-    fn peak(&self, job: &Job, tile: &Range<usize>) -> T {
-        let grads = &*job.view[Array::Grads];
-        by_format!(
-            self.precision.grads,
-            Codec => Codec::widen(peak_of_halves(&cast(grads)[tile.clone()])).into(),
-            _ => peak_of::<T>(&cast(grads)[tile.clone()])
-        )
-    }
-
-    #[inline(always)]
-    fn goes_directly(&self, len: usize) -> bool {
-        self.column_rates.is_none()
-            && match self.route {
-                Route::Wide => true,
-                Route::Bf16Params | Route::AllBf16 => len.is_multiple_of(2),
-                Route::Compact => len.is_multiple_of(BLOCK) && !self.flushes(),
-                Route::Staged => false,
-            }
-    }
-
-    /// Returns the largest magnitude among the `upcoming` gradients, if the loop looked at them.
-    #[inline(always)]
-    fn update_directly(
+    fn update_short(
         &self,
         job: &mut Job,
-        tile: &Range<usize>,
-        upcoming: &Range<usize>,
-        scratch: &mut Option<Scratch<T>>,
-    ) -> Option<T> {
-        let Self { sweeps, constants, .. } = self;
-        let PerArray([weights, grads, first, second, third, _, average, scales]) = &mut job.view;
-        let noise = Noise::new(self.noise_key, (job.start + tile.start) as u32);
-        macro_rules! sweep {
-            ($sweep:expr) => {{
-                let grads = [&cast(grads)[tile.clone()], &cast(grads)[upcoming.clone()]];
-                let (first, second, third) =
-                    (part(first, tile), part(second, tile), part(third, tile));
-                Some($sweep(
-                    constants,
-                    noise,
-                    part(weights, tile),
-                    grads,
-                    first,
-                    second,
-                    third,
-                    &[],
-                ))
-            }};
+        runs: &[Range<usize>],
+        particulars: Particulars,
+        scratch: &mut Scratch,
+    ) -> u64 {
+        Live::list(runs, &mut scratch.vectors);
+        let mut tile = self.tile(job, 0, particulars);
+        let non_finite =
+            (self.sweeps.careful)(self.level, &self.task, &self.mode, &mut tile, &scratch.vectors);
+        if self.zeroes_grads {
+            job.zero_grads_in(runs);
         }
-        match self.route {
-            Route::Wide => {
-                let peak = sweep!(sweeps.wide);
-                if !average.is_empty() {
-                    super::stages::move_average(
-                        part(average, tile),
-                        part(weights, tile),
-                        self.average_share,
-                    );
-                }
-                peak
-            }
-            Route::Bf16Params => sweep!(sweeps.bf16_params),
-            Route::AllBf16 => sweep!(sweeps.all_bf16),
-            Route::Compact => {
-                let encoder = &mut scratch.get_or_insert_with(Scratch::new).encoder;
-                let scales = part(scales, &(tile.start / BLOCK..tile.end / BLOCK));
-                let (first, second) = (part(first, tile), part(second, tile));
-                encoder.spread(scales);
-                (sweeps.compact)(
-                    constants,
-                    noise,
-                    part(weights, tile),
-                    part(grads, tile),
-                    first,
-                    second,
-                    encoder,
-                );
-                finish_blocks(encoder, noise, first, second, scales);
-                None
-            }
-            Route::Staged => unreachable!("a staged tile does not go directly"),
+        non_finite
+    }
+}
+
+impl Updater<f32> for Fast {
+    type Scratch = Scratch;
+
+    fn new(
+        level: Level,
+        group: &Group,
+        options: &StepOptions,
+        task: Task<f32>,
+        column_rates: bool,
+    ) -> Self {
+        let (mode, place) = Mode::new(group, options, &task, column_rates);
+        let sweeps = group.rule.for_kernel(Pick(place));
+        Self { level, task, mode, sweeps, zeroes_grads: options.zero_grads }
+    }
+
+    fn measure(level: Level, format: Format, grads: &[u8], runs: &[Range<usize>]) -> Totals {
+        measure::totals(level, format, grads, runs)
+    }
+
+    fn update(
+        &self,
+        job: &mut Job,
+        runs: &[Range<usize>],
+        particulars: Particulars,
+        scratch: &mut Scratch,
+    ) -> u64 {
+        // Masked rows of 8-bit state are whole blocks, so they are never short.
+        let are_short = runs.len() > 1
+            && !job.part.row_len.is_multiple_of(LANES)
+            && runs.iter().map(Range::len).sum::<usize>() < runs.len() * SHORT_RUN;
+        match are_short {
+            true => self.update_short(job, runs, particulars, scratch),
+            false => self.update_long(job, runs, particulars, scratch),
         }
+    }
+
+    fn seed_average(&self, job: &mut Job) {
+        let PerArray([weights, .., master, average, _]) = &mut job.view;
+        let Mode { params, master: has_master, .. } = self.mode;
+        dispatch!(self.level, simd => for index in 0..job.len.div_ceil(LANES) {
+            let vector = Vector::<_, true> { simd, index, ahead: 0 };
+            let weight = match has_master {
+                true => vector.load_master(params, weights, master),
+                false => vector.load(params, Order::Plain, weights),
+            };
+            vector.store_wide(average, next_average(vector.wide(average), weight, 0.0), None);
+        });
     }
 }

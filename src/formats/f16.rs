@@ -1,36 +1,71 @@
-//! IEEE half precision, written on the bits so that it vectorises and can round stochastically.
+//! IEEE half precision. The CPU converts; stochastic rounding first moves a value onto the grid.
 
-use super::Half;
+use fearless_simd::prelude::*;
+use fearless_simd::{f32x16, u16x16, u32x16};
+use half::f16;
+use half::slice::HalfFloatSliceExt;
 
-const REBIAS: u32 = 0x3800_0000;
-const MIN_NORMAL: u32 = 0x3880_0000;
-const MAX: u32 = 0x477f_e000;
-const SUBNORMAL_UNIT: f32 = 1.0 / (1 << 24) as f32;
+use crate::rules::math::Number;
 
-pub(crate) struct F16;
+const MIN_NORMAL: f32 = f16::MIN_POSITIVE.to_f32_const();
+const MAX: f32 = f16::MAX.to_f32_const();
 
-impl Half for F16 {
-    #[inline(always)]
-    fn widen(stored: u16) -> f32 {
-        let magnitude = i32::from(stored) & 0x7fff;
-        let rebias = if magnitude >= 0x7c00 { 2 * REBIAS } else { REBIAS };
-        let subnormal = (magnitude as f32 * SUBNORMAL_UNIT).to_bits();
-        let bits = if magnitude < 0x400 { subnormal } else { (magnitude << 13) as u32 + rebias };
-        f32::from_bits(bits | ((u32::from(stored) & 0x8000) << 16))
+#[inline(always)]
+pub(super) fn widen<S: Simd>(stored: u16x16<S>) -> f32x16<S> {
+    #[cfg(target_arch = "x86_64")]
+    if let Some(avx2) = stored.simd.level().as_avx2() {
+        return x86::widen(avx2, stored.to_array()).simd_into(stored.simd);
     }
+    let mut values = [0.0; _];
+    bytemuck::cast_slice::<_, f16>(stored.as_slice()).convert_to_f32_slice(&mut values);
+    f32x16::load_array(stored.simd, values)
+}
 
-    #[inline(always)]
-    fn narrow(value: f32, noise: Option<u32>) -> u16 {
-        let magnitude = value.abs().to_bits().min(MAX);
-        // Adding the smallest normal number lines a subnormal's bits up with a normal one's. The
-        // bits that it drops leave a mark, or a value beside a tie would round as the tie.
-        let marked = (magnitude | ((magnitude & 0x7ff) + 0x7ff)) & !0x7ff;
-        let addend = if noise.is_some() { magnitude } else { marked };
-        let subnormal =
-            (f32::from_bits(addend) + f32::from_bits(MIN_NORMAL)).to_bits() - MIN_NORMAL;
-        let fixed = if magnitude < MIN_NORMAL { subnormal } else { magnitude - REBIAS };
-        let to_even = 0xfff + ((fixed >> 13) & 1);
-        let rounded = (fixed + noise.map_or(to_even, |noise| noise >> 3)) >> 13;
-        (rounded | ((value.to_bits() >> 16) & 0x8000)) as u16
+#[inline(always)]
+fn nearest<S: Simd>(values: f32x16<S>) -> u16x16<S> {
+    #[cfg(target_arch = "x86_64")]
+    if let Some(avx2) = values.simd.level().as_avx2() {
+        return x86::nearest(avx2, values.to_array()).simd_into(values.simd);
     }
+    let mut stored = [0; _];
+    bytemuck::cast_slice_mut::<_, f16>(&mut stored).convert_from_f32_slice(values.as_slice());
+    u16x16::load_array(values.simd, stored)
+}
+
+#[inline(always)]
+pub(super) fn narrow<S: Simd>(values: f32x16<S>, noise: Option<u32x16<S>>) -> u16x16<S> {
+    let Some(noise) = noise else { return nearest(values.max(-MAX).min(MAX)) };
+    let magnitude = values.abs().min(MAX);
+    // Adding the smallest normal number lines a subnormal's bits up with a normal one's.
+    let min_normal = f32x16::splat(values.simd, MIN_NORMAL);
+    let offset = min_normal.only_if_less(magnitude, min_normal);
+    let rounded = f32x16::from_bits(((magnitude + offset).to_bits() + (noise >> 3)) & !0x1fff);
+    nearest(f32x16::from_bits((rounded - offset).to_bits() | (values.to_bits() & (1 << 31))))
+}
+
+/// The instructions that `half` uses too, here without a call and a test for each vector.
+#[cfg(target_arch = "x86_64")]
+mod x86 {
+    use std::arch::x86_64::{_MM_FROUND_TO_NEAREST_INT, _mm256_cvtph_ps, _mm256_cvtps_ph};
+
+    use bytemuck::cast;
+
+    use crate::simd::LANES;
+
+    fearless_simd::kernel!(
+        #[inline(always)]
+        pub fn widen(_avx2: Avx2, stored: [u16; LANES]) -> [f32; LANES] {
+            let [low, high] = cast(stored);
+            cast([_mm256_cvtph_ps(low), _mm256_cvtph_ps(high)])
+        }
+    );
+
+    fearless_simd::kernel!(
+        #[inline(always)]
+        pub fn nearest(_avx2: Avx2, values: [f32; LANES]) -> [u16; LANES] {
+            let [low, high] = cast(values);
+            let low = _mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(low);
+            cast([low, _mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(high)])
+        }
+    );
 }

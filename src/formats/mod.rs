@@ -1,6 +1,7 @@
 //! How values are stored. Each codec has a twin of the same name in `shaders/formats`.
 
 pub(crate) mod bf16;
+pub(crate) mod blocks;
 pub(crate) mod f16;
 pub(crate) mod int8;
 pub(crate) mod noise;
@@ -10,7 +11,11 @@ pub(crate) mod weights;
 
 use std::fmt;
 
+use fearless_simd::{Simd, f32x16, u16x16, u32x16};
+use half::slice::HalfFloatSliceExt;
 use serde::{Deserialize, Serialize};
+
+use crate::simd::Order;
 
 /// The format of weights or gradients.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -90,36 +95,33 @@ impl Precision {
     }
 }
 
-/// A 16-bit float format, by its bits.
-pub(crate) trait Half {
-    fn widen(stored: u16) -> f32;
-    /// Saturates at the largest finite value. `noise` is a uniform 16-bit draw; `None` rounds
-    /// to nearest.
-    fn narrow(value: f32, noise: Option<u32>) -> u16;
-}
-
-/// Runs `$half` with `$codec` naming the format's [`Half`], or `$wide` for f32.
-macro_rules! by_format {
-    ($format:expr, $codec:ident => $half:expr, _ => $wide:expr) => {
-        match $format {
-            $crate::Format::F32 => $wide,
-            $crate::Format::Bf16 => {
-                type $codec = $crate::formats::bf16::Bf16;
-                $half
-            }
-            $crate::Format::F16 => {
-                type $codec = $crate::formats::f16::F16;
-                $half
-            }
-        }
-    };
-}
-pub(crate) use by_format;
-
 impl Format {
     /// Bytes per element.
+    #[inline]
     pub fn size(self) -> usize {
         if self == Self::F32 { 4 } else { 2 }
+    }
+
+    /// For a 16-bit format.
+    #[inline(always)]
+    pub(crate) fn widen<S: Simd>(self, order: Order, stored: u16x16<S>) -> f32x16<S> {
+        if self == Self::F16 { f16::widen(stored) } else { bf16::widen(order, stored) }
+    }
+
+    /// For a 16-bit format, of values within `HUGE`; the result is finite. `noise` holds uniform
+    /// 16-bit draws, and `None` rounds to nearest.
+    #[inline(always)]
+    pub(crate) fn narrow<S: Simd>(
+        self,
+        order: Order,
+        values: f32x16<S>,
+        noise: Option<u32x16<S>>,
+    ) -> u16x16<S> {
+        if self == Self::F16 {
+            f16::narrow(values, noise)
+        } else {
+            bf16::narrow(order, values, noise)
+        }
     }
 
     /// Rounds to nearest. Values out of range become infinite, as in a backward pass.
@@ -135,21 +137,27 @@ impl Format {
     }
 
     pub(crate) fn decode(self, bytes: &[u8], values: &mut [f32]) {
-        by_format!(self, Codec => {
-            for (value, stored) in values.iter_mut().zip(bytes.as_chunks().0) {
-                *value = Codec::widen(u16::from_le_bytes(*stored));
-            }
-        }, _ => bytemuck::cast_slice_mut(values).copy_from_slice(bytes));
+        use bytemuck::pod_collect_to_vec as aligned;
+        match self {
+            Self::F32 => bytemuck::cast_slice_mut(values).copy_from_slice(bytes),
+            Self::Bf16 => aligned::<_, half::bf16>(bytes).convert_to_f32_slice(values),
+            Self::F16 => aligned::<_, half::f16>(bytes).convert_to_f32_slice(values),
+        }
     }
 
     /// The largest finite value.
     pub(crate) fn max(self) -> f32 {
-        by_format!(self, Codec => Codec::widen(Codec::narrow(f32::MAX, None)), _ => f32::MAX)
+        match self {
+            Self::F32 => f32::MAX,
+            Self::Bf16 => half::bf16::MAX.into(),
+            Self::F16 => half::f16::MAX.into(),
+        }
     }
 }
 
 impl StateFormat {
     /// The same format, unless it works in blocks.
+    #[inline(always)]
     pub(crate) fn elementwise(self) -> Option<Format> {
         match self {
             Self::F32 => Some(Format::F32),

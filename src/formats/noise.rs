@@ -1,5 +1,11 @@
 //! Noise for stochastic rounding. Twin: `shaders/noise.wgsl`.
 
+use fearless_simd::prelude::*;
+use fearless_simd::u32x16;
+
+use crate::simd::LANES;
+
+#[inline]
 fn mix_bits(x: u32) -> u32 {
     let x = (x ^ (x >> 16)).wrapping_mul(0x85eb_ca6b);
     let x = (x ^ (x >> 13)).wrapping_mul(0xc2b2_ae35);
@@ -15,47 +21,60 @@ pub(crate) fn noise_key(seed: u32, name_hash: u32, count: u32) -> u32 {
     mix_bits(mix_bits(mix_bits(seed) ^ name_hash).wrapping_add(count))
 }
 
-/// The noise of one element after another.
+const CURVE: u32 = 0x9e37_79b9;
+
+/// The noise of sixteen elements after another.
+///
+/// Element `i` gets `key + slope·i + CURVE·i²`. The key makes each draw uniform and new in every
+/// step, the slope makes any two independent, and the curve keeps neighbours apart whatever the
+/// slope is. Moving on takes two additions, where a hash would take a third of the loop's time.
 #[derive(Clone, Copy)]
-pub(crate) struct Noise(u32);
+pub(crate) struct Noise<S: Simd> {
+    now: u32x16<S>,
+    to_next: u32x16<S>,
+}
 
-const STRIDE: u32 = 0x9e37_79b9;
-
-impl Noise {
-    pub fn new(key: u32, element: u32) -> Self {
-        Self(key.wrapping_add(element.wrapping_mul(STRIDE)))
+impl<S: Simd> Noise<S> {
+    #[inline(always)]
+    pub fn new(key: u32, elements: u32x16<S>) -> Self {
+        let (slope, curved) = (mix_bits(key), elements * CURVE);
+        let lanes = LANES as u32;
+        Self {
+            now: (curved + slope) * elements + key,
+            to_next: (curved + curved + slope.wrapping_add(CURVE.wrapping_mul(lanes))) * lanes,
+        }
     }
 
-    /// A bijection of the key, which is well mixed, so one cheap round leaves each element
-    /// unbiased.
     #[inline(always)]
-    pub fn draw(&mut self) -> Draw {
-        let x = self.0;
-        self.0 = x.wrapping_add(STRIDE);
-        Draw((x ^ (x >> 15)).wrapping_mul(0x85eb_ca6b))
+    pub fn draw(&mut self) -> Draw<S> {
+        let draw = Draw(self.now);
+        self.now += self.to_next;
+        self.to_next += CURVE.wrapping_mul((2 * LANES * LANES) as u32);
+        draw
     }
 }
 
-/// Three uniform 16-bit draws whose leading bytes do not overlap.
+/// Two uniform 16-bit draws.
 #[derive(Clone, Copy)]
-pub(crate) struct Draw(u32);
+pub(crate) struct Draw<S: Simd>(u32x16<S>);
 
-impl Draw {
+impl<S: Simd> Draw<S> {
     /// Rounds every value to nearest.
-    pub const MIDDLE: Self = Self(0x8080_8080);
-
     #[inline(always)]
-    pub fn weight(self) -> u32 {
+    pub fn middle(simd: S) -> Self {
+        Self(u32x16::splat(simd, 0x8000_8000))
+    }
+
+    /// An element's arrays share this one. Each stays unbiased, and the product of two errors is
+    /// far below the last place.
+    #[inline(always)]
+    pub fn upper(self) -> u32x16<S> {
         self.0 >> 16
     }
 
+    /// For the 8-bit first moment, whose error multiplies that of the root.
     #[inline(always)]
-    pub fn first(self) -> u32 {
+    pub fn lower(self) -> u32x16<S> {
         self.0 & 0xffff
-    }
-
-    #[inline(always)]
-    pub fn second(self) -> u32 {
-        (self.0 >> 8) & 0xffff
     }
 }

@@ -1,46 +1,99 @@
 //! The codecs agree with the `half` crate, and round without bias.
 
-use super::{Half, bf16::Bf16, f16::F16, int8};
+use fearless_simd::prelude::*;
+use fearless_simd::{Level, dispatch, f32x16, u8x16, u16x16, u32x16};
+
+use super::Format::{self, Bf16, F16};
+use super::int8;
+use crate::rules::math::HUGE;
+use crate::simd::Order;
+
+// The codecs, for one value. The tests of `simd` show that other lanes and orders agree.
+
+pub(crate) fn widen(level: Level, format: Format, stored: u16) -> f32 {
+    dispatch!(level, simd => format.widen(Order::Plain, u16x16::splat(simd, stored))[0])
+}
+
+pub(crate) fn narrow(level: Level, format: Format, value: f32, noise: Option<u32>) -> u16 {
+    dispatch!(level, simd => {
+        let noise = noise.map(|noise| u32x16::splat(simd, noise));
+        format.narrow(Order::Plain, f32x16::splat(simd, value), noise)[0]
+    })
+}
+
+pub(crate) fn encode_signed(value: f32, gain: f32, noise: u32) -> u8 {
+    dispatch!(Level::new(), simd => {
+        let (value, noise) = (f32x16::splat(simd, value), u32x16::splat(simd, noise));
+        int8::encode_signed(Order::Plain, value, gain, noise)[0]
+    })
+}
+
+pub(crate) fn decode_signed(code: u8, scales: u32) -> f32 {
+    let unit = int8::unit(scales);
+    dispatch!(Level::new(), simd => {
+        int8::decode_moments(Order::Plain, u8x16::splat(simd, code), None, unit).0[0]
+    })
+}
+
+pub(crate) fn encode_root(root: f32, scales: u32, noise: u32) -> u8 {
+    dispatch!(Level::new(), simd => {
+        let (root, noise) = (f32x16::splat(simd, root), u32x16::splat(simd, noise));
+        int8::encode_root(int8::level(Order::Plain, root, noise), int8::bottom(scales))[0]
+    })
+}
+
+pub(crate) fn decode_root(code: u8, scales: u32) -> f32 {
+    let (level, bottom) = (Level::new(), int8::bottom(scales));
+    let root = dispatch!(level, simd => int8::decode_root(u8x16::splat(simd, code), bottom)[0]);
+    widen(level, Bf16, root)
+}
 
 /// Every finite value but the largest, the tie after it, and the neighbours of both in f32.
-pub(crate) fn around_every_value<H: Half>() -> impl Iterator<Item = f32> {
-    let pairs = (0..u16::MAX).map(|bits| [bits, bits + 1].map(H::widen));
+pub(crate) fn around_every_value(format: Format) -> impl Iterator<Item = f32> {
+    let value = move |bits| widen(Level::new(), format, bits);
+    let pairs = (0..u16::MAX).map(move |bits| [bits, bits + 1].map(value));
     pairs.filter(|pair| pair.iter().all(|value| value.is_finite())).flat_map(|[value, next]| {
         let tie = value + (next - value) / 2.0;
         [value, value.next_up(), tie.next_down(), tie, tie.next_up(), next.next_down()]
     })
 }
 
-fn check_against<H: Half>(widen: fn(u16) -> f32, narrow: fn(f32) -> u16, max: f32) {
-    for bits in 0..=u16::MAX {
-        let (got, expected) = (H::widen(bits), widen(bits));
-        assert!(
-            got.to_bits() == expected.to_bits() || got.is_nan() && expected.is_nan(),
-            "{bits:x}"
-        );
-    }
-    for value in around_every_value::<H>() {
-        assert_eq!(H::narrow(value, None), narrow(value), "{value:e}");
-    }
-    for noise in [None, Some(0), Some(0xffff)] {
-        for value in [max, max.next_up(), f32::MAX, f32::INFINITY] {
-            assert_eq!([value, -value].map(|value| H::widen(H::narrow(value, noise))), [max, -max]);
+/// `beyond` are values that must saturate.
+fn check_against(format: Format, wide: fn(u16) -> f32, nearest: fn(f32) -> u16, beyond: &[f32]) {
+    for level in crate::simd::tests::levels() {
+        for bits in 0..=u16::MAX {
+            let (got, expected) = (widen(level, format, bits), wide(bits));
+            let same = got.to_bits() == expected.to_bits() || got.is_nan() && expected.is_nan();
+            assert!(same, "{bits:x}");
+        }
+        for value in around_every_value(format) {
+            assert_eq!(narrow(level, format, value, None), nearest(value), "{value:e}");
+        }
+        let max = format.max();
+        for noise in [None, Some(0), Some(0xffff)] {
+            let round = |value| wide(narrow(level, format, value, noise));
+            for &value in beyond.iter().chain([&max]) {
+                assert_eq!([value, -value].map(round), [max, -max]);
+            }
+            assert!(round(HUGE as f32).is_finite() && round(-HUGE as f32).is_finite());
         }
     }
 }
 
 #[test]
-fn bf16_is_that_of_half_but_saturates() {
+fn bf16_is_that_of_half() {
     use half::bf16;
-    let (widen, narrow) = (|bits| bf16::from_bits(bits).to_f32(), |x| bf16::from_f32(x).to_bits());
-    check_against::<Bf16>(widen, narrow, bf16::MAX.into());
+    let (wide, nearest) = (|bits| bf16::from_bits(bits).to_f32(), |x| bf16::from_f32(x).to_bits());
+    check_against(Bf16, wide, nearest, &[]);
 }
 
 #[test]
 fn f16_is_that_of_half_but_saturates() {
     use half::f16;
-    let (widen, narrow) = (|bits| f16::from_bits(bits).to_f32(), |x| f16::from_f32(x).to_bits());
-    check_against::<F16>(widen, narrow, f16::MAX.into());
+    // The constant forms use no instruction that the codec might share a fault with.
+    let wide = |bits| f16::from_bits(bits).to_f32_const();
+    let beyond = [F16.max().next_up(), f32::MAX, f32::INFINITY];
+    check_against(F16, wide, |x| f16::from_f32_const(x).to_bits(), &beyond);
 }
 
 /// Asserts that the mean of `round` over all noise is within `error` of `value`.
@@ -56,19 +109,19 @@ fn the_mean_over_all_noise_is_the_value() {
     for _ in 0..40 {
         let size = 2_f32.powf(random.f32() * -28.0);
         let value = if random.bool() { size } else { -size };
-        assert_unbiased(value, 0.0, |noise| Bf16::widen(Bf16::narrow(value, Some(noise))));
+        let level = Level::new();
+        let round = |format, noise| widen(level, format, narrow(level, format, value, Some(noise)));
+        assert_unbiased(value, 0.0, |noise| round(Bf16, noise));
         // Subnormals are exact to 13 bits below their last place.
-        assert_unbiased(value, 2_f32.powi(-38), |noise| {
-            F16::widen(F16::narrow(value, Some(noise)))
-        });
+        assert_unbiased(value, 2_f32.powi(-38), |noise| round(F16, noise));
 
         let scales = int8::scales(1.0, 1.0, true);
         assert_unbiased(value, 1e-7 + size * 1e-5, |noise| {
-            int8::decode_signed(int8::encode_signed(value, 247.0, noise) as u8, scales)
+            decode_signed(encode_signed(value, 247.0, noise), scales)
         });
         let root = size.sqrt();
         assert_unbiased(root, root * 1e-6, |noise| {
-            int8::decode_root(int8::encode_root(root, scales, noise) as u8, scales)
+            decode_root(encode_root(root, scales, noise), scales)
         });
     }
 }

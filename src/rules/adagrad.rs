@@ -1,6 +1,6 @@
 use serde::{Deserialize, Serialize};
 
-use super::math::{HUGE, SQUARABLE, ratio, within};
+use super::math::{HUGE, Number, SQUARABLE};
 use super::{Float, Kernel, Options, Spec, Step, Values};
 use crate::StateFormat;
 use crate::check::{self, Checked};
@@ -78,13 +78,13 @@ impl Kernel for Adagrad {
     const STATE: [Option<&str>; 3] = [None, Some("sum"), None];
 
     #[inline(always)]
-    fn apply<T: Float>(step: &Step<T>, lr: T, grad: T, mut x: Values<T>) -> Values<T> {
+    fn apply<N: Number>(step: &Step<N::Scalar>, lr: N, grad: N, mut x: Values<N>) -> Values<N> {
         let [lr_decay, weight_decay, eps, ..] = step.options;
-        let one = T::of(1.0);
-        let grad = within(grad + weight_decay * x.weight, SQUARABLE);
-        x.second = within(x.second + grad * grad, HUGE);
-        let decay = one / (one + (T::of(step.count.into()) - one) * lr_decay);
-        x.weight = x.weight - ratio(lr * decay * grad, x.second.sqrt() + eps);
+        let grad = step.guards.within(grad.add_scaled(x.weight, weight_decay), SQUARABLE);
+        x.second = step.guards.within(x.second.add_product(grad, grad), HUGE);
+        let one = N::Scalar::of(1.0);
+        let decay = one / (one + (N::Scalar::of(step.count.into()) - one) * lr_decay);
+        x.weight = x.weight - step.guards.ratio(lr.times(decay) * grad, x.second.root().plus(eps));
         x
     }
 }

@@ -1,7 +1,7 @@
 use serde::{Deserialize, Serialize};
 
-use super::math::{SQUARABLE, blend, max, ratio, within};
-use super::{Float, Kernel, Options, Spec, Step, Values};
+use super::math::{Number, SQUARABLE, blend};
+use super::{Kernel, Options, Spec, Step, Values};
 use crate::StateFormat;
 use crate::check::{self, Checked};
 
@@ -127,21 +127,21 @@ impl Kernel for Adam {
     const STATE: [Option<&str>; 3] = [Some("exp_avg"), Some("exp_avg_sq"), Some("max_exp_avg_sq")];
 
     #[inline(always)]
-    fn apply<T: Float>(step: &Step<T>, lr: T, grad: T, mut x: Values<T>) -> Values<T> {
+    fn apply<N: Number>(step: &Step<N::Scalar>, lr: N, grad: N, mut x: Values<N>) -> Values<N> {
         let [share1, share2, eps, coupled_decay, decoupled_decay, ..] = step.options;
-        let grad = within(grad + coupled_decay * x.weight, SQUARABLE);
+        let grad = step.guards.within(grad.add_scaled(x.weight, coupled_decay), SQUARABLE);
         x.first = blend(x.first, grad, share1);
         x.second = blend(x.second, grad * grad, share2);
         let mut square = x.second;
         if step.has_third {
-            x.third = max(x.third, x.second);
+            x.third = x.third.at_least(x.second);
             square = x.third;
         }
         // The corrections move onto the constants, off the path through the root.
-        let root2 = step.correction[1].sqrt();
-        let change =
-            ratio(lr * (root2 / step.correction[0]) * x.first, square.sqrt() + eps * root2);
-        x.weight = (x.weight - lr * decoupled_decay * x.weight) - change;
+        let root2 = step.correction[1].root();
+        let rate = lr.times(root2 / step.correction[0]);
+        let change = step.guards.ratio(rate * x.first, square.root().plus(eps * root2));
+        x.weight = x.weight.add_product(x.weight, lr.times(-decoupled_decay)) - change;
         x
     }
 }

@@ -1,7 +1,7 @@
 use serde::{Deserialize, Serialize};
 
-use super::math::blend;
-use super::{Float, Kernel, Options, Spec, Step, Values};
+use super::math::{Number, blend};
+use super::{Kernel, Options, Spec, Step, Values};
 use crate::check::{self, Checked};
 
 /// Lion (Chen et al., 2023). Every step has the full length `lr`, so it wants a smaller rate
@@ -56,19 +56,13 @@ impl Kernel for Lion {
     const STATE: [Option<&str>; 3] = [Some("exp_avg"), None, None];
 
     #[inline(always)]
-    fn apply<T: Float>(step: &Step<T>, lr: T, grad: T, mut x: Values<T>) -> Values<T> {
+    fn apply<N: Number>(step: &Step<N::Scalar>, lr: N, grad: N, mut x: Values<N>) -> Values<N> {
         let [share1, share2, weight_decay, ..] = step.options;
-        let zero = T::of(0.0);
-        let lead = blend(x.first, grad, share1);
-        let direction = if lead > zero {
-            T::of(1.0)
-        } else if lead < zero {
-            T::of(-1.0)
-        } else {
-            zero
-        };
+        let (lead, zero, one) =
+            (blend(x.first, grad, share1), grad.constant(0.0), grad.constant(1.0));
+        let direction = one.only_if_less(zero, lead) - one.only_if_less(lead, zero);
         x.first = blend(x.first, grad, share2);
-        x.weight = x.weight - lr * (weight_decay * x.weight + direction);
+        x.weight = x.weight.add_product(-lr, direction.add_scaled(x.weight, weight_decay));
         x
     }
 }

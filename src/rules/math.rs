@@ -7,97 +7,129 @@ pub(crate) const HUGE: f64 = 3.38e38;
 /// Rules that square a gradient limit it to this first, so the step keeps its usual size.
 pub(crate) const SQUARABLE: f64 = 1e18;
 
-/// The arithmetic of the CPU side: `f32` for speed, `f64` for the reference.
-pub trait Float:
-    bytemuck::Pod
-    + Send
-    + Sync
-    + PartialOrd
-    + Into<f64>
-    + From<f32>
+/// What a rule computes with: a float, or a vector of them.
+pub trait Number:
+    Copy
     + Add<Output = Self>
     + Sub<Output = Self>
     + Mul<Output = Self>
     + Div<Output = Self>
     + Neg<Output = Self>
 {
-    /// The unsigned integer of the same size.
-    type Bits: bytemuck::Pod + Ord;
+    type Scalar: Float;
 
+    fn splat_like(self, value: Self::Scalar) -> Self;
+    /// `self + a·b`, fused where that is faster.
+    fn add_product(self, a: Self, b: Self) -> Self;
+    fn root(self) -> Self;
+    fn magnitude(self) -> Self;
+    fn at_least(self, floor: Self) -> Self;
+    fn at_most(self, ceiling: Self) -> Self;
+    /// Zero unless `low < high`.
+    fn only_if_less(self, low: Self, high: Self) -> Self;
+    /// Tests for +0, as opposed to -0 or anything else.
+    fn if_zero_bits(self, then: Self, otherwise: Self) -> Self;
+
+    #[inline(always)]
+    fn constant(self, value: f64) -> Self {
+        self.splat_like(Self::Scalar::of(value))
+    }
+
+    #[inline(always)]
+    fn plus(self, addend: Self::Scalar) -> Self {
+        self + self.splat_like(addend)
+    }
+
+    #[inline(always)]
+    fn times(self, factor: Self::Scalar) -> Self {
+        self * self.splat_like(factor)
+    }
+
+    #[inline(always)]
+    fn add_scaled(self, x: Self, factor: Self::Scalar) -> Self {
+        self.add_product(x, self.splat_like(factor))
+    }
+}
+
+/// The arithmetic of the CPU side: `f32` for speed, `f64` for the reference.
+pub trait Float:
+    Number<Scalar = Self> + bytemuck::Pod + Send + Sync + PartialOrd + Into<f64> + From<f32>
+{
     /// The nearest value.
     fn of(value: f64) -> Self;
-    /// The nearest `f32`.
-    fn to_f32(self) -> f32;
-    /// The square root.
-    fn sqrt(self) -> Self;
-    /// The magnitude.
-    fn abs(self) -> Self;
-    /// Whether this is +0, as opposed to -0 or anything else.
-    fn has_zero_bits(self) -> bool;
-    /// The bits without the sign. They order like magnitudes, with NaN above all.
-    fn magnitude_bits(self) -> Self::Bits;
 }
 
 macro_rules! float {
-    ($type:ty, $bits:ty) => {
+    ($type:ty) => {
         impl Float for $type {
-            type Bits = $bits;
-
             #[inline(always)]
             fn of(value: f64) -> Self {
                 value as $type
             }
-            #[inline(always)]
-            fn to_f32(self) -> f32 {
-                self as f32
+        }
+
+        impl Number for $type {
+            type Scalar = Self;
+
+            fn splat_like(self, value: Self) -> Self {
+                value
+            }
+            fn add_product(self, a: Self, b: Self) -> Self {
+                self + a * b
             }
             #[inline(always)]
-            fn sqrt(self) -> Self {
-                <$type>::sqrt(self)
+            fn root(self) -> Self {
+                self.sqrt()
             }
-            #[inline(always)]
-            fn abs(self) -> Self {
-                <$type>::abs(self)
+            fn magnitude(self) -> Self {
+                self.abs()
             }
-            #[inline(always)]
-            fn has_zero_bits(self) -> bool {
-                self.to_bits() == 0
+            fn at_least(self, floor: Self) -> Self {
+                if self < floor { floor } else { self }
             }
-            #[inline(always)]
-            fn magnitude_bits(self) -> $bits {
-                self.abs().to_bits()
+            fn at_most(self, ceiling: Self) -> Self {
+                if self > ceiling { ceiling } else { self }
+            }
+            fn only_if_less(self, low: Self, high: Self) -> Self {
+                if low < high { self } else { 0.0 }
+            }
+            fn if_zero_bits(self, then: Self, otherwise: Self) -> Self {
+                if self.to_bits() == 0 { then } else { otherwise }
             }
         }
     };
 }
-float!(f32, u32);
-float!(f64, u64);
+float!(f32);
+float!(f64);
 
-// Unlike `f32::max` and `f32::min`, these two compile to one instruction.
-#[inline(always)]
-pub(crate) fn max<T: PartialOrd>(x: T, floor: T) -> T {
-    if x < floor { floor } else { x }
+/// What keeps a rule's results finite. The CPU path first tries without, which saves a sixth of
+/// the arithmetic, and repeats with them wherever a result comes out large or NaN.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Guards {
+    On,
+    Off,
 }
 
-#[inline(always)]
-pub(crate) fn min<T: PartialOrd>(x: T, ceiling: T) -> T {
-    if x > ceiling { ceiling } else { x }
-}
+impl Guards {
+    #[inline(always)]
+    pub fn within<N: Number>(self, x: N, limit: f64) -> N {
+        if self == Self::Off {
+            x
+        } else {
+            x.at_least(x.constant(-limit)).at_most(x.constant(limit))
+        }
+    }
 
-#[inline(always)]
-pub(crate) fn within<T: Float>(x: T, limit: f64) -> T {
-    min(max(x, T::of(-limit)), T::of(limit))
+    /// Zero where the divisor is zero.
+    #[inline(always)]
+    pub fn ratio<N: Number>(self, x: N, divisor: N) -> N {
+        let quotient = x / divisor;
+        if self == Self::Off { quotient } else { quotient.only_if_less(x.constant(0.0), divisor) }
+    }
 }
 
 /// Takes the new value's share, 1 − β, which keeps its precision in `f32` where β does not.
 #[inline(always)]
-pub(crate) fn blend<T: Float>(old: T, fresh: T, share: T) -> T {
-    (old - share * old) + share * fresh
-}
-
-/// Zero where the divisor is zero.
-#[inline(always)]
-pub(crate) fn ratio<T: Float>(x: T, divisor: T) -> T {
-    let quotient = x / divisor;
-    if divisor > T::of(0.0) { quotient } else { T::of(0.0) }
+pub(crate) fn blend<N: Number>(old: N, fresh: N, share: N::Scalar) -> N {
+    old.add_scaled(old, -share).add_scaled(fresh, share)
 }

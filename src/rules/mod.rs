@@ -1,5 +1,5 @@
 //! The update rules: their options, and one implementation of each that is generic over the
-//! float type. Each has a twin of the same name in `shaders/rules`.
+//! number type. Each has a twin of the same name in `shaders/rules`.
 
 mod adagrad;
 mod adam;
@@ -14,6 +14,7 @@ use serde::{Deserialize, Serialize};
 use crate::StateFormat;
 use crate::check::Checked;
 pub use math::Float;
+use math::{Guards, Number};
 
 /// One element: its weight and up to three values of state, in the order of
 /// [`Rule::state_names`].
@@ -39,6 +40,7 @@ pub(crate) struct Step<T> {
     pub options: [T; OPTION_COUNT],
     pub has_first: bool,
     pub has_third: bool,
+    pub guards: Guards,
 }
 
 pub(crate) const OPTION_COUNT: usize = 8;
@@ -89,6 +91,7 @@ impl Spec {
             options: self.options.map(T::of),
             has_first: self.keeps[0],
             has_third: self.keeps[2],
+            guards: Guards::On,
         }
     }
 }
@@ -98,8 +101,11 @@ pub(crate) trait Kernel {
     const SHADER: &str;
     /// PyTorch's names for the first, second and third state, where the rule can have them.
     const STATE: [Option<&str>; 3];
+    /// Whether some options do without the first.
+    const OPTIONAL_FIRST: bool = false;
 
-    fn apply<T: Float>(step: &Step<T>, lr: T, grad: T, old: Values<T>) -> Values<T>;
+    /// With the guards off, a gradient that is not finite must show in one of the results.
+    fn apply<N: Number>(step: &Step<N::Scalar>, lr: N, grad: N, old: Values<N>) -> Values<N>;
 }
 
 /// The options of a rule.

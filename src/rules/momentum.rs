@@ -1,7 +1,7 @@
 use serde::{Deserialize, Serialize};
 
-use super::math::blend;
-use super::{Float, Kernel, Options, Spec, Step, Values};
+use super::math::{Number, blend};
+use super::{Kernel, Options, Spec, Step, Values};
 use crate::check::{self, Checked};
 
 /// Momentum in its averaged form. For PyTorch's form, which sums gradients and so takes steps
@@ -49,10 +49,10 @@ impl Kernel for Momentum {
     const STATE: [Option<&str>; 3] = [Some("momentum_buffer"), None, None];
 
     #[inline(always)]
-    fn apply<T: Float>(step: &Step<T>, lr: T, grad: T, mut x: Values<T>) -> Values<T> {
+    fn apply<N: Number>(step: &Step<N::Scalar>, lr: N, grad: N, mut x: Values<N>) -> Values<N> {
         let [share, ..] = step.options;
         x.first = blend(x.first, grad, share);
-        x.weight = x.weight - lr * x.first;
+        x.weight = x.weight.add_product(-lr, x.first);
         x
     }
 }

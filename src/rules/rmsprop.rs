@@ -1,7 +1,7 @@
 use serde::{Deserialize, Serialize};
 
-use super::math::{HUGE, SQUARABLE, blend, max, ratio, within};
-use super::{Float, Kernel, Options, Spec, Step, Values};
+use super::math::{HUGE, Number, SQUARABLE, blend};
+use super::{Kernel, Options, Spec, Step, Values};
 use crate::StateFormat;
 use crate::check::{self, Checked};
 
@@ -84,23 +84,24 @@ impl Kernel for RmsProp {
     const SHADER: &str = include_str!("../../shaders/rules/rmsprop.wgsl");
     const STATE: [Option<&str>; 3] =
         [Some("momentum_buffer"), Some("square_avg"), Some("grad_avg")];
+    const OPTIONAL_FIRST: bool = true;
 
     #[inline(always)]
-    fn apply<T: Float>(step: &Step<T>, lr: T, grad: T, mut x: Values<T>) -> Values<T> {
+    fn apply<N: Number>(step: &Step<N::Scalar>, lr: N, grad: N, mut x: Values<N>) -> Values<N> {
         let [share, eps, weight_decay, momentum, ..] = step.options;
-        let grad = within(grad + weight_decay * x.weight, SQUARABLE);
+        let grad = step.guards.within(grad.add_scaled(x.weight, weight_decay), SQUARABLE);
         x.second = blend(x.second, grad * grad, share);
         let mut variance = x.second;
         if step.has_third {
             x.third = blend(x.third, grad, share);
-            variance = max(variance - x.third * x.third, T::of(0.0));
+            variance = (variance - x.third * x.third).at_least(grad.constant(0.0));
         }
-        let mut direction = ratio(grad, variance.sqrt() + eps);
+        let mut direction = step.guards.ratio(grad, variance.root().plus(eps));
         if step.has_first {
-            x.first = within(momentum * x.first + direction, HUGE);
+            x.first = step.guards.within(direction.add_scaled(x.first, momentum), HUGE);
             direction = x.first;
         }
-        x.weight = x.weight - lr * direction;
+        x.weight = x.weight.add_product(-lr, direction);
         x
     }
 }

@@ -1,6 +1,6 @@
 use serde::{Deserialize, Serialize};
 
-use super::math::{HUGE, within};
+use super::math::{HUGE, Number};
 use super::{Float, Kernel, Options, Spec, Step, Values};
 use crate::check::{self, Checked};
 
@@ -73,19 +73,22 @@ impl Options for Sgd {
 impl Kernel for Sgd {
     const SHADER: &str = include_str!("../../shaders/rules/sgd.wgsl");
     const STATE: [Option<&str>; 3] = [Some("momentum_buffer"), None, None];
+    const OPTIONAL_FIRST: bool = true;
 
     #[inline(always)]
-    fn apply<T: Float>(step: &Step<T>, lr: T, grad: T, mut x: Values<T>) -> Values<T> {
+    fn apply<N: Number>(step: &Step<N::Scalar>, lr: N, grad: N, mut x: Values<N>) -> Values<N> {
         let [momentum, undamped, weight_decay, nesterov, ..] = step.options;
-        let grad = within(grad + weight_decay * x.weight, HUGE);
+        let grad = step.guards.within(grad.add_scaled(x.weight, weight_decay), HUGE);
         let mut direction = grad;
         if step.has_first {
-            let share = if step.count == 1 { T::of(1.0) } else { undamped };
-            x.first = within(momentum * x.first + share * grad, HUGE);
-            let ahead = within(grad + momentum * x.first, HUGE);
-            direction = if nesterov != T::of(0.0) { ahead } else { x.first };
+            let share = if step.count == 1 { N::Scalar::of(1.0) } else { undamped };
+            x.first = step.guards.within(grad.times(share).add_scaled(x.first, momentum), HUGE);
+            direction = x.first;
+            if nesterov != N::Scalar::of(0.0) {
+                direction = step.guards.within(grad.add_scaled(x.first, momentum), HUGE);
+            }
         }
-        x.weight = x.weight - lr * direction;
+        x.weight = x.weight.add_product(-lr, direction);
         x
     }
 }

@@ -192,7 +192,7 @@ fn the_main_rules_take_every_state_format() {
     assert!(named.iter().chain([&heavy]).all(|rule| rule.supports(StateFormat::Int8)));
 }
 
-/// The CPU path has loops of its own for some mixes, and stages the others.
+/// The CPU path has a loop of its own for some mixes, and one for all others.
 #[test]
 fn every_mix_of_formats_matches_the_reference_on_the_cpu() {
     let formats = [Format::F32, Format::Bf16, Format::F16];

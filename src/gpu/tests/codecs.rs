@@ -1,11 +1,16 @@
 //! Each codec in WGSL gives the bits of its Rust twin.
 
+use fearless_simd::prelude::*;
+use fearless_simd::{Level, dispatch, u32x16};
+
 use super::gpu;
-use crate::BufferRange;
+use crate::formats::int8;
 use crate::formats::noise::{Noise, noise_key};
-use crate::formats::tests::around_every_value;
-use crate::formats::{Half, bf16::Bf16, f16::F16, int8};
-use crate::gpu::pipelines::dispatch;
+use crate::formats::tests::*;
+use crate::gpu::pipelines;
+use crate::rules::math::HUGE;
+use crate::simd::LANES;
+use crate::{BufferRange, Format};
 
 const CODECS: [&str; 5] = [
     include_str!("../../../shaders/common.wgsl"),
@@ -51,7 +56,7 @@ fn assert_twins(expression: &str, inputs: &[[u32; 4]], twin: impl Fn([u32; 4]) -
         let mut pass = encoder.begin_compute_pass(&Default::default());
         pass.set_pipeline(&pipeline);
         pass.set_bind_group(0, &group, &[]);
-        dispatch(&mut pass, inputs.len().div_ceil(64) as u32);
+        pipelines::dispatch(&mut pass, inputs.len().div_ceil(64) as u32);
         Ok(())
     };
     gpu.submit(record).unwrap();
@@ -61,10 +66,11 @@ fn assert_twins(expression: &str, inputs: &[[u32; 4]], twin: impl Fn([u32; 4]) -
     }
 }
 
-fn check_half<H: Half>(name: &str) {
+fn check_half(format: Format) {
+    let level = Level::new();
     let stored: Vec<_> = (0..1 << 16).map(|bits| [bits, 0, 0, 0]).collect();
-    assert_twins(&format!("{name}_widen(x).x"), &stored, |[bits, ..]| {
-        H::widen(bits as u16).to_bits()
+    assert_twins(&format!("{format}_widen(x).x"), &stored, |[bits, ..]| {
+        widen(level, format, bits as u16).to_bits()
     });
 
     let mut random = fastrand::Rng::with_seed(1);
@@ -73,22 +79,24 @@ fn check_half<H: Half>(name: &str) {
             .map(|(noise, on)| [value.to_bits(), noise, on, 0])
     };
     let values: Vec<_> =
-        around_every_value::<H>().chain([f32::MAX, f32::MIN]).flat_map(modes).collect();
+        around_every_value(format).chain([HUGE as f32, -HUGE as f32]).flat_map(modes).collect();
     assert_twins(
-        &format!("{name}_narrow(x.xxxx, x.yyyy, x.z != 0u).x"),
+        &format!("{format}_narrow(x.xxxx, x.yyyy, x.z != 0u).x"),
         &values,
-        |[bits, noise, on, _]| H::narrow(f32::from_bits(bits), (on != 0).then_some(noise)).into(),
+        |[bits, noise, on, _]| {
+            narrow(level, format, f32::from_bits(bits), (on != 0).then_some(noise)).into()
+        },
     );
 }
 
 #[test]
 fn bf16_matches_on_every_value() {
-    check_half::<Bf16>("bf16");
+    check_half(Format::Bf16);
 }
 
 #[test]
 fn f16_matches_on_every_value() {
-    check_half::<F16>("f16");
+    check_half(Format::F16);
 }
 
 fn random_inputs(input: impl Fn(&mut fastrand::Rng) -> [u32; 4]) -> Vec<[u32; 4]> {
@@ -119,13 +127,13 @@ fn int8_matches() {
         ]
     });
     assert_twins("int8_encode_root(f.xxxx, x.y, x.zzzz).x", &blocks, |[root, scales, noise, _]| {
-        int8::encode_root(float(root), scales, noise)
+        encode_root(float(root), scales, noise).into()
     });
     assert_twins("int8_decode_root(x.wwww, x.y).x", &blocks, |[_, scales, _, code]| {
-        int8::decode_root(code as u8, scales).to_bits()
+        decode_root(code as u8, scales).to_bits()
     });
     assert_twins("int8_decode_signed(x.wwww, x.y).x", &blocks, |[_, scales, _, code]| {
-        int8::decode_signed(code as u8, scales).to_bits()
+        decode_signed(code as u8, scales).to_bits()
     });
 
     // The gain is given, since WGSL's division need not be exact.
@@ -136,20 +144,23 @@ fn int8_matches() {
     assert_twins(
         "int8_encode_signed(f.xxxx, f.y, x.zzzz).x",
         &signed,
-        |[value, gain, noise, _]| int8::encode_signed(float(value), float(gain), noise),
+        |[value, gain, noise, _]| encode_signed(float(value), float(gain), noise).into(),
     );
 }
 
 #[test]
 fn noise_matches() {
     let inputs = random_inputs(|random| [(); 4].map(|()| random.u32(..)));
-    let draw = |[seed, name, count, element]: [u32; 4]| {
-        let mut noise = Noise::new(noise_key(seed, name, count), element.wrapping_sub(1));
-        noise.draw();
-        noise.draw()
+    // Reached by moving on from three vectors before.
+    let draws = |[seed, name, count, element]: [u32; 4]| {
+        dispatch!(Level::new(), simd => {
+            let start = u32x16::splat(simd, element.wrapping_sub(3 * LANES as u32));
+            let mut noise = Noise::new(noise_key(seed, name, count), start);
+            let [.., draw] = [(); 4].map(|()| noise.draw());
+            [draw.upper()[0], draw.lower()[0]]
+        })
     };
     let noise = "element_noise(noise_key(x.x, x.y, x.z), x.wwww)";
-    assert_twins(&format!("weight_noise({noise}).x"), &inputs, |input| draw(input).weight());
-    assert_twins(&format!("first_noise({noise}).x"), &inputs, |input| draw(input).first());
-    assert_twins(&format!("second_noise({noise}).x"), &inputs, |input| draw(input).second());
+    assert_twins(&format!("upper_noise({noise}).x"), &inputs, |input| draws(input)[0]);
+    assert_twins(&format!("lower_noise({noise}).x"), &inputs, |input| draws(input)[1]);
 }

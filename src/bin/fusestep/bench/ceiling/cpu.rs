@@ -4,6 +4,7 @@ use std::hint::black_box;
 use std::ops::Range;
 
 use anyhow::{Context, Result};
+use fearless_simd::{Level, dispatch};
 use memmap2::MmapMut;
 use rayon::prelude::*;
 
@@ -108,9 +109,10 @@ impl Ceiling for Kernels {
         let mut jobs = jobs(&mut self.memory, &self.arrays, self.job_len);
         wall_ms(|| {
             for &updates in self.passes {
-                let work = |(job, runs): (&mut Job, &Vec<_>)| match updates {
-                    true => sweep(job, runs, tile, prefetches),
-                    false => sweep(&mut job[..1], runs, self.job_len, prefetches),
+                let work = |(job, runs): (&mut Job, &Vec<_>)| {
+                    let (arrays, tile) =
+                        if updates { (&mut job[..], tile) } else { (&mut job[..1], self.job_len) };
+                    dispatch!(Level::new(), _ => sweep(arrays, runs, tile, prefetches));
                 };
                 for window in self.runs.chunks(jobs.len()) {
                     match threaded {
@@ -125,7 +127,7 @@ impl Ceiling for Kernels {
 }
 
 /// Reads the first array, and adds what it has read so far to the others.
-#[multiversion::multiversion(targets("x86_64+avx2+avx512f+avx512vl", "x86_64+avx2"))]
+#[inline(always)]
 fn sweep(arrays: &mut [(&mut [u8], usize)], runs: &[Range<u32>], tile: usize, prefetches: bool) {
     let mut key = 0_u64;
     let mut ahead = if prefetches { runs.iter() } else { [].iter() };

@@ -1,0 +1,111 @@
+//! What an element's step consists of, in the fast path and the reference alike.
+
+use std::ops::Range;
+
+use fearless_simd::Level;
+
+use super::job::Job;
+use crate::control::{Decision, Totals};
+use crate::rules::math::{HUGE, Number};
+use crate::rules::{Kernel, Step};
+use crate::{Float, Format, Group, StepOptions, Values};
+
+/// State that decays towards zero would linger as a subnormal, which many CPUs handle slowly.
+/// Flushing it once in this many steps keeps that work out of most of them.
+const FLUSH_INTERVAL: u32 = 64;
+
+/// The numbers of a tensor's step.
+#[derive(Clone, Copy)]
+pub(super) struct Task<T> {
+    pub step: Step<T>,
+    pub lr: T,
+    grad_prescale: T,
+    grad_scale: T,
+    grad_limit: T,
+    /// Whether gradients need more than `grad_scale`.
+    pub clips: bool,
+    pub flushes: bool,
+    pub average_share: T,
+}
+
+impl<T: Float> Task<T> {
+    pub fn new(group: &Group, count: u32, options: &StepOptions, decision: &Decision) -> Self {
+        let spec = group.rule.spec();
+        let sign = if spec.maximize { -1.0 } else { 1.0 };
+        Self {
+            step: spec.step(count),
+            lr: T::of(spec.lr * decision.lr_factor),
+            grad_prescale: T::of(decision.grad_prescale),
+            grad_scale: T::of(sign * decision.grad_scale),
+            grad_limit: T::of(options.grad_limit()),
+            clips: options.max_grad_value.is_some() || decision.grad_prescale != 1.0,
+            flushes: count.is_multiple_of(FLUSH_INTERVAL),
+            average_share: T::of(options.average_share()),
+        }
+    }
+
+    #[inline(always)]
+    pub fn apply<K: Kernel, N: Number<Scalar = T>>(
+        &self,
+        lr: N,
+        grad: N,
+        mut x: Values<N>,
+    ) -> Values<N> {
+        let guards = self.step.guards;
+        let grad = if self.clips {
+            let scaled = grad.times(self.grad_prescale).times(self.grad_scale);
+            scaled
+                .at_least(grad.splat_like(-self.grad_limit))
+                .at_most(grad.splat_like(self.grad_limit))
+        } else {
+            guards.within(grad.times(self.grad_scale), HUGE)
+        };
+        if self.flushes {
+            (x.first, x.second, x.third) = (flush(x.first), flush(x.second), flush(x.third));
+        }
+        x = K::apply(&self.step, lr, grad, x);
+        x.weight = guards.within(x.weight, HUGE);
+        x
+    }
+}
+
+#[inline(always)]
+fn flush<N: Number>(x: N) -> N {
+    x.only_if_less(x.constant(f32::MIN_POSITIVE.into()), x.magnitude())
+}
+
+/// What differs between tensors that share a [`Task`].
+#[derive(Clone, Copy)]
+pub(super) struct Particulars<'a> {
+    pub noise_key: u32,
+    /// With a vector's worth of the first ones again, so that any vector's are one slice.
+    pub column_rates: &'a [f32],
+}
+
+/// Takes runs of elements through a task.
+pub(super) trait Updater<T> {
+    /// Room that one thread's updaters can share.
+    type Scratch: Default;
+
+    fn new(
+        level: Level,
+        group: &Group,
+        options: &StepOptions,
+        task: Task<T>,
+        column_rates: bool,
+    ) -> Self;
+
+    fn measure(level: Level, format: Format, grads: &[u8], runs: &[Range<usize>]) -> Totals;
+
+    /// Also zeroes the gradients, if the options say so. Returns how many were not finite.
+    fn update(
+        &self,
+        job: &mut Job,
+        runs: &[Range<usize>],
+        particulars: Particulars,
+        scratch: &mut Self::Scratch,
+    ) -> u64;
+
+    /// Starts the average of elements that have none.
+    fn seed_average(&self, job: &mut Job);
+}

@@ -1,0 +1,110 @@
+//! Which loop and which instruction set take an element does not change its result.
+
+use fearless_simd::Level;
+
+use super::mode::COMMON;
+use crate::layout::Array;
+use crate::simd::tests::levels;
+use crate::*;
+
+const LEN: usize = 1100;
+const STEPS: u32 = 3;
+
+/// Every rule in every mode that has a loop of its own.
+fn groups() -> impl Iterator<Item = Group> {
+    let precisions = COMMON.map(|mode| Precision {
+        params: mode.params,
+        grads: mode.grads,
+        state: mode.state,
+        master_weights: mode.master,
+        rounding: Rounding::Stochastic,
+    });
+    let groups = Rule::variants().into_iter().flat_map(move |rule| {
+        precisions.map(|precision| Group::new(rule.with_lr(0.25)).precision(precision))
+    });
+    groups.filter(|group| group.rule.supports(group.precision.state))
+}
+
+fn values(seed: u32) -> Vec<f32> {
+    let mut random = fastrand::Rng::with_seed(seed.into());
+    (0..LEN).map(|_| random.f32() * 2.0 - 1.0).collect()
+}
+
+fn description(group: Group, options: StepOptions) -> (Description, TensorId) {
+    let mut description = Description::new(group);
+    description.options = options;
+    let id = description.add_tensor(Tensor::new("w", [LEN, 1]));
+    (description, id)
+}
+
+fn train<T: Float>(optimizer: &mut Optimizer<OnCpu<T>>, id: TensorId) {
+    optimizer.write_weights(id, &values(0)).unwrap();
+    for step in 1..=STEPS {
+        optimizer.write_grads(id, &values(step)).unwrap();
+        optimizer.step().unwrap();
+    }
+}
+
+fn trained(level: Level, group: Group, options: StepOptions, mask: Option<&[u32]>) -> CpuOptimizer {
+    let (description, id) = description(group, options);
+    let mut optimizer = CpuOptimizer::new(description).unwrap();
+    optimizer.backend.level = level;
+    optimizer.backend.masks[0] = mask.map(<[u32]>::to_vec);
+    train(&mut optimizer, id);
+    optimizer
+}
+
+/// The stored bytes of the weights, the state and the master copy.
+fn arrays(optimizer: &CpuOptimizer) -> Vec<&[u8]> {
+    let description = optimizer.description();
+    let layout = description.layout(&description.tensors[0]);
+    let kept =
+        Array::ALL.into_iter().filter(|&array| layout[array].is_some() && array != Array::Grads);
+    let whole = |array| description.whole(TensorId(0), array);
+    kept.map(|array| optimizer.backend.store.span(description, &whole(array))).collect()
+}
+
+#[test]
+fn every_instruction_set_matches_the_reference() {
+    let options = StepOptions { max_grad_norm: Some(10.0), ..StepOptions::default() };
+    for group in groups() {
+        let (description, id) = description(group, options);
+        let mut reference = Reference::new(description).unwrap();
+        train(&mut reference, id);
+        for level in levels() {
+            let comparison = compare(&trained(level, group, options, None), &reference).unwrap();
+            assert!(comparison.passed(), "{level:?}, {group:?}: {comparison}");
+        }
+    }
+}
+
+#[test]
+fn the_loop_for_any_mode_gives_the_bits_of_a_common_one() {
+    // No gradient reaches this limit, but no common mode has one.
+    let clipped = StepOptions { max_grad_value: Some(2.0), ..StepOptions::default() };
+    for group in groups() {
+        let [common, any] = [StepOptions::default(), clipped]
+            .map(|options| trained(Level::new(), group, options, None));
+        assert!(arrays(&common) == arrays(&any), "{group:?}");
+    }
+}
+
+#[test]
+fn the_careful_loop_gives_the_bits_of_the_hasty_one() {
+    let mut random = fastrand::Rng::with_seed(1);
+    // Runs that are listed by vector, and runs that get a tile each and start anywhere.
+    let masks: [Vec<u32>; 2] = [2, 150].map(|odds| (0..LEN).map(|_| random.u32(..odds)).collect());
+    for group in groups().filter(|group| group.precision.state != StateFormat::Int8) {
+        let run = |mask| trained(Level::new(), group, StepOptions::default(), mask);
+        let (dense, hidden) = (run(None), run(Some(&[0; LEN])));
+        for mask in &masks {
+            let masked = run(Some(mask));
+            for (index, got) in arrays(&masked).into_iter().enumerate() {
+                let (size, sources) =
+                    (got.len() / LEN, [arrays(&hidden)[index], arrays(&dense)[index]]);
+                let expected = |byte: usize| sources[usize::from(mask[byte / size] != 0)][byte];
+                assert!(got.iter().copied().eq((0..got.len()).map(expected)), "{group:?}");
+            }
+        }
+    }
+}
