@@ -73,12 +73,15 @@ fn verify_runs_shaders_unless_the_cpu_is_asked_for() {
 }
 
 #[test]
-fn without_an_adapter_verify_fails_and_bench_takes_the_cpu() {
+fn without_an_adapter_verify_fails_and_the_others_take_the_cpu() {
     let no_backend = ("WGPU_BACKEND", "noop");
     assert_refused(fusestep("verify").envs([no_backend]), "found no adapter");
     let table = stdout(bench("--rule sgd --tensors 1x1000").envs([no_backend]));
     assert!(table.starts_with("Device cpu"), "{table}");
     assert!(table.lines().last().unwrap().starts_with("sgd"), "{table}");
+    let mut replay = fusestep("replay tests/cases/core/adam-random.json");
+    let outcome = &json_lines(replay.envs([no_backend]))[0];
+    assert_eq!((&outcome["device"], &outcome["passed"]), (&json!("cpu"), &json!(true)));
 }
 
 #[test]

@@ -35,7 +35,7 @@ impl FromStr for Choice {
 }
 
 impl Choice {
-    /// Opens the device to time: `auto` is a hardware GPU, or else the CPU path.
+    /// Opens the device that a training run would use: `auto` is a hardware GPU, or else the CPU path.
     pub fn open_for_speed(&self) -> Result<Device> {
         match self {
             Self::Auto if Self::Gpu.adapter().is_err() => Ok(Device::Cpu),
