@@ -154,8 +154,12 @@ fn pair_up<'a>(
         };
         pair.check_rule()?;
         if pair.loads_weights && !saved.has_weights() {
-            let problem = "was saved without its weights; set them, then load with `Weights::None`";
-            return Err(mismatch(tensor, problem));
+            // `Weights::None` would leave out the other tensors' weights too.
+            let remedy = match checkpoint.tensors.iter().any(SavedTensor::has_weights) {
+                true => "describe it as `Storage::Borrowed`, and load with `Weights::Owned`",
+                false => "set them, then load with `Weights::None`",
+            };
+            return Err(mismatch(tensor, format_args!("was saved without its weights; {remedy}")));
         }
         match pair.loss(description).filter(|_| !options.allow_narrowing) {
             Some(loss) => Err(mismatch(

@@ -155,6 +155,7 @@ impl<'a> Checkpoint<'a> {
     }
 
     /// The saved optimizer's groups, tensors and options, with the same ids and every tensor owned.
+    /// If yours are borrowed, take only the shapes from it.
     pub fn description(&self) -> &Description {
         &self.description
     }

@@ -206,6 +206,20 @@ fn borrowed_weights_stay_with_the_caller_and_keep_their_master_copy() {
 }
 
 #[test]
+fn the_advice_on_missing_weights_does_not_lose_those_that_were_saved() {
+    let (mut description, _) = borrowed();
+    let owned = description.add_tensor(Tensor::new("owned", [2]));
+    let mut original = CpuOptimizer::new(description.clone()).unwrap();
+    original.write_weights(owned, &[1.0, 2.0]).unwrap();
+    let bytes = saved(&original);
+
+    let all_owned = Checkpoint::from_bytes(&bytes).unwrap().description().clone();
+    refused(&mut CpuOptimizer::new(all_owned).unwrap(), &bytes, "`Storage::Borrowed`");
+    let resumed = loaded(CpuOptimizer::new(description), &bytes);
+    assert_eq!(resumed.read_weights(owned).unwrap(), [1.0, 2.0]);
+}
+
+#[test]
 fn borrowed_buffers_are_saved_on_request_and_a_stale_master_stays_stale() {
     use wgpu::BufferUsages as Usage;
     let (description, id) = borrowed();
