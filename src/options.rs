@@ -87,6 +87,10 @@ impl<'de> Visitor<'de> for LossScaleVisitor {
         Ok(LossScale::Fixed(scale))
     }
 
+    fn visit_i64<E>(self, scale: i64) -> Result<LossScale, E> {
+        Ok(LossScale::Fixed(scale as f64))
+    }
+
     fn visit_u64<E>(self, scale: u64) -> Result<LossScale, E> {
         Ok(LossScale::Fixed(scale as f64))
     }

@@ -100,6 +100,7 @@ fn a_bad_case_is_refused_by_name() {
         (json!({"precision": {"stat": "int8"}}), "stat"),
         (json!({"schedule": {"warmup": 1}}), "`warmup`"),
         (json!({"loss_scale": {"growth": 2}}), "`growth`"),
+        (json!({"loss_scale": -1}), "`loss_scale` is -1.0"),
         (json!({"tolerance": {"rtol": 1}}), "rtol"),
         (json!({"tolerance": {"abs": -1}}), "negative"),
         (tensor("frozn", json!(true)), "frozn"),
