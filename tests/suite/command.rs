@@ -170,6 +170,13 @@ fn the_sweep_lists_the_worst_shares_first_and_draws_a_chart() {
 }
 
 #[test]
+fn the_sweep_passes_over_formats_that_cannot_be_masked() {
+    let arguments = "--device cpu --all --rule lion --tensors 1x99 --row-len 3 --active-rows 0.5";
+    let records = json_lines(&mut bench(arguments));
+    assert_eq!(records.len(), 10, "the five formats without int8, with and without clipping");
+}
+
+#[test]
 fn the_shape_that_tuning_prints_is_accepted() {
     let case = format!("{} --rule sgd --tensors 1x1000", adapter());
     let table = stdout(&mut bench(&format!("{case} --tune")));
@@ -192,9 +199,13 @@ fn unusable_input_is_refused_with_its_cause() {
         ("--ema nan", "ema_decay"),
         ("--row-len 4 --active-rows 1.5", "from 0 to 1"),
         ("--rule adam --state int8 --tensors 1x99 --row-len 3 --active-rows 0.5", "span its rows"),
+        ("--rule adam,adagrad --state int8 --tensors 1x99", "not safe for adagrad"),
+        ("--all --rule adagrad --state int8", "none of these rules"),
+        ("--all --clip 0", "max_grad_norm"),
         ("--tune", "no kernel shape"),
         ("--model missing.safetensors", "missing.safetensors"),
         ("--chart missing/chart.svg", "folder"),
+        ("--chart . --tensors 1x99", "is a folder"),
     ] {
         assert_refused(&mut bench(&format!("--device cpu {arguments}")), cause);
     }

@@ -161,7 +161,9 @@ impl Arguments {
         ]
     }
 
-    fn modes(&self) -> Vec<Mode> {
+    /// A refusal comes now, not after the cases before it have been timed.
+    fn modes(&self) -> Result<Vec<Mode>> {
+        let masked_row_len = self.active_rows.and(self.row_len);
         let clips = if self.all { vec![None, self.clip.or(Some(1.0))] } else { vec![self.clip] };
         let options = |max_grad_norm| StepOptions {
             max_grad_norm,
@@ -171,30 +173,36 @@ impl Arguments {
         };
         let mut modes = Vec::new();
         for rule in self.rules() {
-            // A sweep passes over state formats that the rule refuses or has no use for.
-            let suits = |&Precision { state, .. }: &Precision| {
-                let matters = state == StateFormat::F32 || rule.state_names() != [None; 3];
-                !self.all || (matters && rule.supports(state))
-            };
-            for precision in self.precisions().into_iter().filter(suits) {
+            for precision in self.precisions() {
                 let group = Group::new(rule).precision(precision);
-                modes.extend(clips.iter().map(|&clip| Mode { group, options: options(clip) }));
+                let bare = Mode { group, options: StepOptions::default() };
+                let matters =
+                    precision.state == StateFormat::F32 || rule.state_names() != [None; 3];
+                // A sweep passes over state formats that are refused or make no difference.
+                if !self.all || (matters && bare.check(masked_row_len).is_ok()) {
+                    modes.extend(clips.iter().map(|&clip| Mode { group, options: options(clip) }));
+                }
             }
         }
-        modes
+        ensure!(
+            !modes.is_empty(),
+            "none of these rules can keep its state in that format; without --all, each says why"
+        );
+        modes.iter().try_for_each(|mode| mode.check(masked_row_len))?;
+        Ok(modes)
     }
 
     pub fn cases<'a>(
         &self,
         workloads: &'a [Workload],
         shapes: &[Option<KernelShape>],
-    ) -> Vec<Case<'a>> {
+    ) -> Result<Vec<Case<'a>>> {
         let mut cases = Vec::new();
-        for mode in self.modes() {
+        for mode in self.modes()? {
             for workload in workloads {
                 cases.extend(shapes.iter().map(|&shape| Case { mode, workload, shape }));
             }
         }
-        cases
+        Ok(cases)
     }
 }

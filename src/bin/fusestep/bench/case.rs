@@ -3,7 +3,8 @@
 use std::fmt;
 
 use fusestep::verify::Check;
-use fusestep::{Description, Format, Group, KernelShape, LossScale, Precision, StepOptions};
+use fusestep::{CpuOptimizer, Description, Format, Group, KernelShape, LossScale, Precision};
+use fusestep::{StepOptions, Tensor};
 
 use super::workload::Workload;
 
@@ -15,6 +16,15 @@ pub struct Mode {
 }
 
 impl Mode {
+    /// Asks the library whether it takes this mode, with a mask on rows of `masked_row_len`.
+    pub fn check(&self, masked_row_len: Option<u64>) -> fusestep::Result<()> {
+        let mut description = Description::new(self.group);
+        description.options = self.options;
+        let no_rows = [0, masked_row_len.unwrap_or(1) as usize];
+        let id = description.add_tensor(Tensor::new("0", no_rows));
+        CpuOptimizer::new(description)?.write_mask(id, masked_row_len.map(|_| &[][..]))
+    }
+
     /// The loss scale, unless f16 gradients would overflow at it and so skip every step.
     pub fn safe_loss_scale(&self) -> Option<f64> {
         let Some(LossScale::Fixed(scale)) = self.options.loss_scale else { return None };

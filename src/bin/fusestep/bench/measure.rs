@@ -130,7 +130,7 @@ impl<'a> Bench<'a> {
             memmap2::MmapMut::map_anon(bytes)
                 .with_context(|| format!("no room for {bytes} bytes of weights and gradients"))?;
         }
-        // Allocating comes first, so that a size or an option that is refused is refused at once.
+        // Allocating comes first, so that a size that is refused is refused at once.
         match self.device {
             Device::Cpu => {
                 self.measure_on(&Device::Cpu, CpuOptimizer::new(case.description())?, case)

@@ -27,10 +27,10 @@ pub fn run(arguments: &Arguments, choice: &Choice, out: &mut impl Write) -> Resu
     if let Some(path) = &arguments.chart {
         let folder = path.parent().filter(|folder| *folder != Path::new(""));
         ensure!(folder.is_none_or(Path::is_dir), "the folder for the chart {path:?} is missing");
+        ensure!(!path.is_dir(), "the chart {path:?} is a folder; name a file");
     }
     let device = choice.open_for_speed()?;
-    let cases = arguments.cases(&workloads, &shapes(arguments, &device)?);
-    ensure!(!cases.is_empty(), "none of these rules can keep its state in that format");
+    let cases = arguments.cases(&workloads, &shapes(arguments, &device)?)?;
     if cfg!(debug_assertions) {
         writeln!(io::stderr(), "This is a debug build. For real figures, build with --release.")?;
     }
