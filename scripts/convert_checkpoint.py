@@ -13,7 +13,6 @@ import argparse
 import json
 import mmap
 import os
-import pickle
 import tempfile
 import zlib
 from collections.abc import Sequence
@@ -38,13 +37,18 @@ def from_torch(
     groups: list[Json] = []
     tensors, steps = [], [0]
     arrays: dict[str, Tensor] = {}
-    names_left = iter(_names(run) if names is None else names)
+    names = _names(run) if names is None else names
+    count = sum(len(group["params"]) for group in run["optimizer"]["param_groups"])
+    # State is matched by position, so a spare name would give it to the wrong tensor.
+    if not count == len(names) == len(set(names)):
+        raise ValueError(f"give one name for each of the {count} optimized parameters")
+    names_left = iter(names)
     for group in run["optimizer"]["param_groups"]:
         options = _options(rule, group)
         by_format: dict[str, int] = {}
         for index in group["params"]:
-            name = next(names_left, None)
-            if name is None or name not in run["model"]:
+            name = next(names_left)
+            if name not in run["model"]:
                 raise ValueError(f"parameter {index} ({name!r}) is not in the model")
             weights = run["model"][name]
             if weights.dtype not in FORMATS:
@@ -82,10 +86,11 @@ def to_torch(path: str | Path, names: Sequence[str] | None = None) -> Json:
     """Read a checkpoint. `names` orders the parameters, and so their groups."""
     arrays = read_arrays(Path(path))
     manifest = json.loads(arrays["manifest"].numpy().tobytes())
-    rules = [_torch_rule(group["rule"]) for group in manifest["groups"]]
-    if len({rule for rule, _ in rules}) != 1:
-        raise ValueError("one torch.optim optimizer cannot hold several rules")
     members = manifest["tensors"]
+    used = {member["group"] for member in members}
+    rules = {index: _torch_rule(manifest["groups"][index]["rule"]) for index in used}
+    if len({rule for rule, _ in rules.values()}) != 1:
+        raise ValueError("a torch.optim optimizer needs tensors, all with one rule")
     if names is not None:
         by_name = {member["name"]: member for member in members}
         if sorted(names) != sorted(by_name):
@@ -93,7 +98,9 @@ def to_torch(path: str | Path, names: Sequence[str] | None = None) -> Json:
         members = [by_name[name] for name in names]
 
     run: Json = {"model": {}, "average": {}, "progress": manifest["progress"]}
-    groups = {m["group"]: rules[m["group"]][1] | {"params": []} for m in members}
+    groups: dict[int, Json] = {
+        m["group"]: rules[m["group"]][1] | {"params": []} for m in members
+    }
     states = {}
     for member in members:
         name, shape = member["name"], member["shape"]
@@ -116,7 +123,8 @@ def to_torch(path: str | Path, names: Sequence[str] | None = None) -> Json:
         options = manifest["groups"][member["group"]]["rule"]
         states[param] = _torch_state(options, arrays, name, param.shape)
 
-    optimizer = RULES[rules[0][0]](list(groups.values()), **rules[0][1])
+    rule, defaults = rules[min(used)]
+    optimizer = RULES[rule](list(groups.values()), **defaults)
     optimizer.state.update({param: state for param, state in states.items() if state})
     return run | {"optimizer": optimizer.state_dict()}
 
@@ -261,6 +269,17 @@ def write_arrays(path: Path, arrays: dict[str, Tensor]) -> None:
         partial.replace(path)
 
 
+def _load(path: Path) -> Json:
+    try:
+        run = torch.load(path, map_location="cpu", weights_only=True)
+    except Exception as error:  # Unpickling a foreign file can raise anything.
+        cause = f"{type(error).__name__}: {error}"
+        raise ValueError(f"torch.load cannot read {path}: {cause}") from error
+    if not isinstance(run, dict):
+        raise TypeError(f'{path} is not a dict with "model" and "optimizer"')
+    return run
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
@@ -277,18 +296,11 @@ def main() -> None:
         elif args.rule is None:
             parser.error("from-torch needs --rule, which a state dict does not record")
         else:
-            run = torch.load(args.input, map_location="cpu", weights_only=True)
-            from_torch(run, args.rule, args.output, args.names)
+            from_torch(_load(args.input), args.rule, args.output, args.names)
     except KeyError as error:
         parser.error(f"{args.input} has no {error}")
-    except (
-        OSError,
-        RuntimeError,
-        ValueError,
-        SafetensorError,
-        pickle.PickleError,
-    ) as e:
-        parser.error(str(e))
+    except (OSError, RuntimeError, TypeError, ValueError, SafetensorError) as error:
+        parser.error(str(error))
 
 
 if __name__ == "__main__":

@@ -9,6 +9,7 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
+from unittest import TestCase
 
 import torch
 from safetensors.torch import load_file
@@ -106,8 +107,8 @@ def reads_the_fixture_as_the_library_does(checkpoint: Path) -> None:
     stored = arrays["weights/amsgrad"][0, 0].float().view(torch.uint32).item()
     expected["average of amsgrad"][0] = expected["weights of amsgrad"][0] = stored
     for member in manifest["tensors"]:
-        groups = [manifest["groups"][member["group"]]]
-        alone = manifest | {"groups": groups, "tensors": [member | {"group": 0}]}
+        # The other groups stay, with other rules but no tensors.
+        alone = manifest | {"tensors": [member]}
         text = bytearray(json.dumps(alone), "ascii")
         arrays["manifest"] = torch.frombuffer(text, dtype=torch.uint8)
         write_arrays(checkpoint, arrays)
@@ -124,10 +125,20 @@ def reads_the_fixture_as_the_library_does(checkpoint: Path) -> None:
     assert load_file(checkpoint)[f"average/{name}"][0, 0].signbit()
 
 
+def refuses_names_that_do_not_match(checkpoint: Path) -> None:
+    model = {name: torch.zeros(2) for name in ("frozen", "a", "b")}
+    optimizer = optim.Adam([model["a"], model["b"]])
+    run = {"model": model, "optimizer": optimizer.state_dict()}
+    for names in (["frozen", "a", "b"], ["a", "a"], ["a"]):
+        with TestCase().assertRaisesRegex(ValueError, "one name for each of the 2"):
+            from_torch(run, "adam", checkpoint, names)
+
+
 def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         checkpoint = Path(folder, "run.safetensors")
         reads_the_fixture_as_the_library_does(checkpoint)
+        refuses_names_that_do_not_match(checkpoint)
         for rule, options in SETTINGS:
             round_trip(rule, options, checkpoint)
             print("matches:", rule, options)
