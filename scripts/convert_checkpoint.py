@@ -71,6 +71,8 @@ def from_torch(
             for kind, array in own.items():
                 if array.shape != weights.shape:
                     raise ValueError(f"{kind} does not have the shape of {name!r}")
+                if not array.isfinite().all():
+                    raise ValueError(f"{name!r} has an infinity or a NaN in its {kind}")
                 arrays[f"{kind}/{name}"] = array.detach().cpu().contiguous().clone()
             arrays[f"step/{name}"] = torch.tensor(steps[-1], dtype=torch.uint32)
 

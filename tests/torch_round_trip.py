@@ -125,20 +125,23 @@ def reads_the_fixture_as_the_library_does(checkpoint: Path) -> None:
     assert load_file(checkpoint)[f"average/{name}"][0, 0].signbit()
 
 
-def refuses_names_that_do_not_match(checkpoint: Path) -> None:
+def refuses_wrong_names_and_values(checkpoint: Path) -> None:
     model = {name: torch.zeros(2) for name in ("frozen", "a", "b")}
     optimizer = optim.Adam([model["a"], model["b"]])
     run = {"model": model, "optimizer": optimizer.state_dict()}
     for names in (["frozen", "a", "b"], ["a", "a"], ["a"]):
         with TestCase().assertRaisesRegex(ValueError, "one name for each of the 2"):
             from_torch(run, "adam", checkpoint, names)
+    model["b"][1] = torch.nan
+    with TestCase().assertRaisesRegex(ValueError, "'b' has .* in its weights"):
+        from_torch(run, "adam", checkpoint, ["a", "b"])
 
 
 def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         checkpoint = Path(folder, "run.safetensors")
         reads_the_fixture_as_the_library_does(checkpoint)
-        refuses_names_that_do_not_match(checkpoint)
+        refuses_wrong_names_and_values(checkpoint)
         for rule, options in SETTINGS:
             round_trip(rule, options, checkpoint)
             print("matches:", rule, options)
