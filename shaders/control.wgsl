@@ -39,7 +39,7 @@ struct Step {
     // 1 - beta^count for the rule's two betas.
     correction: vec2f,
     // The fields of the rule's `Options`, in order.
-    options: array<f32, 8>,
+    options: array<vec4f, 2>,
 }
 
 struct Control {

@@ -1,4 +1,4 @@
-//! What a step decides for all tensors. Twins: `shaders/control.wgsl` and `shaders/prepare.wgsl`.
+//! What a step decides for all tensors. Twins: `shaders/control.wgsl` and `shaders/decide.wgsl`.
 
 use bytemuck::{Pod, Zeroable};
 

@@ -15,6 +15,7 @@ pub(super) const DISPATCH_BYTES: u64 = 16;
 enum Slot {
     Read,
     Write,
+    Uniform,
     DynamicUniform,
 }
 
@@ -26,7 +27,7 @@ pub(super) struct Pipelines {
     /// Weights, gradients, three buffers of state, and the mask. With `tables`, that makes the
     /// eight storage buffers that WebGPU guarantees.
     pub data: wgpu::BindGroupLayout,
-    /// Control, the plan, the partial sums and the settings.
+    /// Control, the settings, the partial sums, the plan and the groups.
     pub prepare: wgpu::BindGroupLayout,
     /// Control, the job, the origins, the source and the target.
     pub gather: wgpu::BindGroupLayout,
@@ -38,7 +39,7 @@ fn layout(device: &wgpu::Device, slots: &[Slot]) -> wgpu::BindGroupLayout {
         let ty = match slot {
             Slot::Read => wgpu::BufferBindingType::Storage { read_only: true },
             Slot::Write => wgpu::BufferBindingType::Storage { read_only: false },
-            Slot::DynamicUniform => wgpu::BufferBindingType::Uniform,
+            Slot::Uniform | Slot::DynamicUniform => wgpu::BufferBindingType::Uniform,
         };
         let has_dynamic_offset = matches!(slot, Slot::DynamicUniform);
         let ty = wgpu::BindingType::Buffer { ty, has_dynamic_offset, min_binding_size: None };
@@ -58,11 +59,11 @@ fn layout(device: &wgpu::Device, slots: &[Slot]) -> wgpu::BindGroupLayout {
 
 impl Pipelines {
     pub fn new(device: &wgpu::Device) -> Self {
-        use Slot::{DynamicUniform, Read, Write};
+        use Slot::{DynamicUniform, Read, Uniform, Write};
         Self {
             tables: layout(device, &[Write, Read, DynamicUniform]),
             data: layout(device, &[Write, Write, Write, Write, Write, Read]),
-            prepare: layout(device, &[Write, Read, Read, Read]),
+            prepare: layout(device, &[Write, Uniform, Read, Read, Read]),
             gather: layout(device, &[Write, Read, Read, Read, Write]),
             built: Mutex::default(),
         }
@@ -83,7 +84,7 @@ impl Gpu {
     fn build(&self, shader: Shader) -> wgpu::ComputePipeline {
         let Pipelines { tables, data, prepare, gather, .. } = &*self.pipelines;
         let bind_group_layouts = match shader {
-            Shader::Decide | Shader::Prepare => &[Some(prepare)][..],
+            Shader::Decide { .. } | Shader::Prepare => &[Some(prepare)][..],
             Shader::Gather => &[Some(gather)],
             _ => &[Some(tables), Some(data)],
         };

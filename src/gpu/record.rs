@@ -6,7 +6,7 @@ use super::pipelines::{DISPATCH_BYTES, dispatch};
 use super::plan::{Bindings, plan};
 use super::shader::{CONTROL_THREADS, Shader};
 use super::store::BANK_BUFFERS;
-use super::table::{plan_table, settings_table};
+use super::table::{SETTINGS_BYTES, plan_table, settings_table};
 use super::{ALIGNMENT, BufferRange, OnGpu, faults};
 use crate::Result;
 use crate::optimizer::Setup;
@@ -27,6 +27,7 @@ struct Launch {
 pub(super) struct Program {
     table: wgpu::Buffer,
     partials: wgpu::Buffer,
+    partial_count: u32,
     measure_tables: wgpu::BindGroup,
     update_tables: wgpu::BindGroup,
     measures: Vec<Launch>,
@@ -81,8 +82,9 @@ impl OnGpu {
             update_tables: tables(&self.control),
             table,
             partials,
+            partial_count: layout.partials,
             measures: Vec::new(),
-            decide: gpu.pipeline(Shader::Decide)?,
+            decide: gpu.pipeline(Shader::decide(options))?,
             prepare: gpu.pipeline(Shader::Prepare)?,
             updates: Vec::new(),
             data: FxHashMap::default(),
@@ -130,14 +132,19 @@ impl OnGpu {
     }
 
     fn bind_settings(&self, setup: &Setup, program: &Program) -> Result<wgpu::BindGroup> {
-        let words = settings_table(&setup.description);
+        let words = settings_table(&setup.description, program.partial_count);
         self.gpu.check_fits("the table of groups", size_of_val(&words[..]) as u64)?;
         let settings = self.gpu.constant("fusestep settings", &words)?;
-        let buffers = [&self.control, &program.table, &program.partials, &settings];
-        Ok(self.gpu.bind_group(
-            &self.gpu.pipelines.prepare,
-            buffers.map(wgpu::Buffer::as_entire_buffer_binding),
-        ))
+        let ranges = [
+            BufferRange::whole(&self.control),
+            BufferRange::new(&settings, 0, SETTINGS_BYTES),
+            BufferRange::whole(&program.partials),
+            BufferRange::whole(&program.table),
+            BufferRange::new(&settings, SETTINGS_BYTES, settings.size() - SETTINGS_BYTES),
+        ];
+        Ok(self
+            .gpu
+            .bind_group(&self.gpu.pipelines.prepare, ranges.iter().map(BufferRange::binding)))
     }
 
     /// Rebuilds what is out of date. All checks happen here, before anything is recorded.

@@ -75,7 +75,7 @@ pub(super) struct Variant {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(super) enum Shader {
     Measure(Variant),
-    Decide,
+    Decide { measured: bool, dynamic_scale: bool },
     Prepare,
     Update(Variant),
     SeedAverage(Variant),
@@ -106,7 +106,7 @@ impl Variant {
         {
             let _ = writeln!(source, "const {name} = {value}u;");
         }
-        let switches = [
+        source += &switches([
             ("MASKED", rows.masked),
             ("COLUMN_RATES", rows.column_rates),
             ("HAS_FIRST", recipe.keeps[0]),
@@ -116,10 +116,7 @@ impl Variant {
             ("STOCHASTIC", recipe.stochastic),
             ("AVERAGE", recipe.average),
             ("ZERO_GRADS", recipe.zero_grads),
-        ];
-        for (name, value) in switches {
-            let _ = writeln!(source, "const {name} = {value};");
-        }
+        ]);
         source += files!("common", "chunk", "formats/f32", "formats/bf16", "formats/f16");
         source += &binding(0, "weights", recipe.params, aligned);
         source += &match shared {
@@ -132,8 +129,9 @@ impl Variant {
 
     /// The rule, with `rule_options` to give its numbers their names.
     fn rule(&self) -> String {
-        let fields: Vec<_> =
-            (0..self.recipe.option_count).map(|at| format!("step.options[{at}]")).collect();
+        let fields: Vec<_> = (0..self.recipe.option_count)
+            .map(|at| format!("step.options[{}][{}]", at / 4, at % 4))
+            .collect();
         let (rule, fields) = (self.recipe.rule, fields.join(", "));
         format!("{rule}fn rule_options(step: Step) -> Options {{ return Options({fields}); }}\n")
     }
@@ -147,6 +145,10 @@ impl Variant {
             + &codec("moments", format)
             + files!("state/elements")
     }
+}
+
+fn switches<const N: usize>(switches: [(&str, bool); N]) -> String {
+    switches.map(|(name, value)| format!("const {name} = {value};\n")).concat()
 }
 
 /// Declares a buffer, with `load_{name}` and `store_{name}`.
@@ -180,10 +182,15 @@ fn codec(array: &str, format: Format) -> String {
 }
 
 impl Shader {
+    pub fn decide(options: &StepOptions) -> Self {
+        let dynamic_scale = options.dynamic_scale().is_some();
+        Self::Decide { measured: options.measures(), dynamic_scale }
+    }
+
     pub fn entry_point(&self) -> &'static str {
         match self {
             Self::Measure(_) => "measure",
-            Self::Decide => "decide",
+            Self::Decide { .. } => "decide",
             Self::Prepare => "prepare",
             Self::Update(_) => "update",
             Self::SeedAverage(_) => "seed_average",
@@ -192,13 +199,18 @@ impl Shader {
     }
 
     pub fn source(&self) -> String {
-        let control = |files| {
-            format!("const THREADS = {CONTROL_THREADS}u;\n{}{files}", files!("common", "control"))
-        };
+        let control =
+            |threads: u32| format!("const THREADS = {threads}u;\n{}", files!("common", "control"));
         match self {
             Self::Measure(variant) => variant.prelude() + files!("totals", "measure"),
-            Self::Decide | Self::Prepare => {
-                control(files!("noise", "totals", "schedule", "prepare"))
+            // With nothing to add up, one thread is enough.
+            &Self::Decide { measured, dynamic_scale } => {
+                control(if measured { CONTROL_THREADS } else { 1 })
+                    + &switches([("MEASURED", measured), ("DYNAMIC_SCALE", dynamic_scale)])
+                    + files!("totals", "schedule", "settings", "decide")
+            }
+            Self::Prepare => {
+                control(CONTROL_THREADS) + files!("noise", "schedule", "settings", "prepare")
             }
             Self::Update(variant) => {
                 variant.prelude()
@@ -209,7 +221,7 @@ impl Shader {
             Self::SeedAverage(variant) => {
                 variant.prelude() + files!("control", "weights", "seed_average")
             }
-            Self::Gather => control(files!("gather")),
+            Self::Gather => control(CONTROL_THREADS) + files!("gather"),
         }
     }
 }

@@ -1,13 +1,15 @@
-//! Writes a plan and the settings as the words that `shaders/chunk.wgsl` and
-//! `shaders/prepare.wgsl` read.
+//! Writes a plan and the settings as the words that `shaders/chunk.wgsl`,
+//! `shaders/settings.wgsl` and `shaders/prepare.wgsl` read.
 
-use super::Gpu;
 use super::plan::Plan;
+use super::{ALIGNMENT, Gpu};
 use crate::optimizer::Setup;
 use crate::{Description, Result};
 
 /// Words in a piece's record.
 const PIECE_WORDS: usize = 15;
+/// The room for the shader's `Settings`. The groups follow, in a binding of their own.
+pub(super) const SETTINGS_BYTES: u64 = ALIGNMENT;
 
 pub(super) struct Table {
     pub words: Vec<u32>,
@@ -17,7 +19,7 @@ pub(super) struct Table {
     pub dispatches: Vec<(u32, u32)>,
 }
 
-/// The `Roster`, the column rates, the pieces, each chunk's piece, and each `Dispatch`.
+/// Each tensor's `Member`, the column rates, the pieces, each chunk's piece, and each `Dispatch`.
 pub(super) fn plan_table(
     gpu: &Gpu,
     setup: &Setup,
@@ -31,7 +33,7 @@ pub(super) fn plan_table(
         chunks[piece.dispatch] += chunks_of(piece.len);
     }
     let rates: usize = setup.column_rates.iter().flatten().map(Vec::len).sum();
-    let first_chunk = 2 + 3 * tensors.len() + rates + PIECE_WORDS * plan.pieces.len();
+    let first_chunk = 3 * tensors.len() + rates + PIECE_WORDS * plan.pieces.len();
     let stride = (gpu.limits.min_uniform_buffer_offset_alignment as usize / 4).max(4);
     let first_dispatch = (first_chunk + chunks.iter().sum::<usize>()).next_multiple_of(stride);
     // One `Dispatch` to spare gives an empty plan something to bind.
@@ -39,7 +41,6 @@ pub(super) fn plan_table(
     gpu.check_fits("the table of tensors", 4 * len as u64)?;
 
     let mut words = Vec::with_capacity(len);
-    words.extend([0, tensors.len() as u32]);
     for ((tensor, &has_grads), &hash) in tensors.iter().zip(&plan.has_grads).zip(name_hashes) {
         words.extend([tensor.group.0 as u32, has_grads.into(), hash]);
     }
@@ -76,17 +77,19 @@ pub(super) fn plan_table(
         list.end += count;
         partials += count as u32 * u32::from(plan.has_grads[piece.tensor]);
     }
-    words[0] = partials;
     Ok(Table { words, partials, dispatches })
 }
 
-/// The `Settings`, with a `Group` for each group.
-pub(super) fn settings_table(description: &Description) -> Vec<u32> {
+/// The `Settings`, then a `Group` for each group.
+pub(super) fn settings_table(description: &Description, partials: u32) -> Vec<u32> {
     let float = |value: f64| (value as f32).to_bits();
     let options = &description.options;
     let dynamic = options.dynamic_scale();
-    let mut words = vec![
-        options.measures().into(),
+    let mut words = options.schedule.words().to_vec();
+    words.extend([
+        partials,
+        description.tensors.len() as u32,
+        float(description.groups[0].rule.lr()),
         float(options.max_grad_norm.unwrap_or(0.0)),
         float(options.grad_limit()),
         float(options.grad_scale),
@@ -96,8 +99,8 @@ pub(super) fn settings_table(description: &Description) -> Vec<u32> {
         float(dynamic.map_or(1.0, |dynamic| dynamic.backoff_factor)),
         dynamic.map_or(0, |dynamic| dynamic.growth_interval),
         options.seed,
-    ];
-    words.extend(options.schedule.words());
+    ]);
+    words.resize(SETTINGS_BYTES as usize / 4, 0);
     for spec in description.groups.iter().map(|group| group.rule.spec()) {
         words.extend([spec.lr, if spec.maximize { -1.0 } else { 1.0 }].map(float));
         // The floor keeps the logarithm of zero finite.

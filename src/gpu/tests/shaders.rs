@@ -7,7 +7,7 @@ use naga::valid::{Capabilities, ValidationFlags, Validator};
 
 use crate::control::Status;
 use crate::gpu::shader::{Recipe, Rows, Shader, Variant};
-use crate::gpu::table::settings_table;
+use crate::gpu::table::{SETTINGS_BYTES, settings_table};
 use crate::gpu::{STEP_WORDS, step_offset};
 use crate::*;
 
@@ -68,7 +68,9 @@ fn variants() -> Vec<Variant> {
 fn every_shader_validates_and_translates_to_metal_and_hlsl() {
     let chunked =
         |variant: Variant| [Shader::Update(variant), variant.measure(), variant.seed_average()];
-    let fixed = [Shader::Decide, Shader::Prepare, Shader::Gather];
+    let decides = [(false, false), (true, false), (true, true)]
+        .map(|(measured, dynamic_scale)| Shader::Decide { measured, dynamic_scale });
+    let fixed = decides.into_iter().chain([Shader::Prepare, Shader::Gather]);
     for shader in variants().into_iter().flat_map(chunked).chain(fixed) {
         // On OpenGL these are dropped without a word, which moves every later field.
         assert!(!["@size", "@align"].iter().any(|attribute| shader.source().contains(attribute)));
@@ -151,7 +153,8 @@ fn the_control_buffer_is_laid_out_as_on_the_host() {
 
 #[test]
 fn the_settings_are_laid_out_as_on_the_host() {
-    let mut description = Description::new(Sgd::default());
+    let mut description = Description::new(Sgd { lr: 6.0, ..Sgd::default() });
+    description.add_tensor(Tensor::new("w", [1]));
     description.add_group(Adam { lr: 10.0, maximize: true, betas: (0.5, 0.5), ..Adam::default() });
     let dynamic = DynamicScale {
         growth_factor: 7.0,
@@ -173,14 +176,16 @@ fn the_settings_are_laid_out_as_on_the_host() {
         },
         ..StepOptions::default()
     };
-    let (words, module) = (settings_table(&description), parse(Shader::Decide));
+    let (words, module) = (settings_table(&description, 15), parse(Shader::Prepare));
     let [settings, schedule, group] =
         ["Settings", "Schedule", "Group"].map(|name| Layout::of(&module, name));
     let (in_schedule, in_group) =
-        (settings.offset("schedule"), settings.offset("groups") + group.size);
+        (settings.offset("schedule"), SETTINGS_BYTES as usize + group.size);
     assert_eq!(4 * words.len(), in_group + group.size);
     for (offset, expected) in [
-        (settings.offset("measured"), 1),
+        (settings.offset("partials"), 15),
+        (settings.offset("tensors"), 1),
+        (settings.offset("lr"), 6_f32.to_bits()),
         (settings.offset("max_grad_norm"), 2_f32.to_bits()),
         (settings.offset("grad_limit"), 3_f32.to_bits()),
         (settings.offset("grad_scale"), 4_f32.to_bits()),
