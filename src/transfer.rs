@@ -1,13 +1,14 @@
 //! Reading and writing a tensor's values as f32, whatever their format.
 
+mod read;
+
 use std::collections::BTreeMap;
 
 use crate::formats::int8::{self, BLOCK, Moments};
 use crate::formats::noise::Draw;
 use crate::formats::{by_format, weights::full_weight};
 use crate::layout::{Array, Coding, Span};
-use crate::optimizer::block_on;
-use crate::{Backend, Description, Error, Format, Optimizer, Result, Tensor, TensorId};
+use crate::{Backend, Description, Format, Optimizer, Result, Tensor, TensorId};
 
 /// Conversions work on this many elements at a time, which bounds their scratch memory.
 const PIECE: u64 = 1 << 22;
@@ -19,6 +20,42 @@ pub struct State {
     pub step: u32,
     /// The rule's arrays, by [PyTorch's names](crate::Rule::state_names).
     pub arrays: BTreeMap<String, Vec<f32>>,
+}
+
+/// The tensors of a `read_` call: one [`TensorId`], or a slice of them.
+///
+/// A slice gives a `Vec` with a result for each, and its tensors share round trips to the device.
+pub trait TensorIds {
+    /// `T` for one tensor, and `Vec<T>` for a slice.
+    type Each<T>;
+    #[doc(hidden)]
+    fn as_ids(&self) -> &[TensorId];
+    #[doc(hidden)]
+    fn each<T>(results: Vec<T>) -> Self::Each<T>;
+}
+
+impl TensorIds for TensorId {
+    type Each<T> = T;
+
+    fn as_ids(&self) -> &[TensorId] {
+        std::slice::from_ref(self)
+    }
+
+    fn each<T>(mut results: Vec<T>) -> T {
+        results.remove(0)
+    }
+}
+
+impl<S: AsRef<[TensorId]> + ?Sized> TensorIds for &S {
+    type Each<T> = Vec<T>;
+
+    fn as_ids(&self) -> &[TensorId] {
+        (*self).as_ref()
+    }
+
+    fn each<T>(results: Vec<T>) -> Vec<T> {
+        results
+    }
 }
 
 impl Span {
@@ -42,12 +79,6 @@ impl Span {
     fn indices(&self) -> std::ops::Range<usize> {
         self.elements.start as usize..self.elements.end as usize
     }
-}
-
-fn zeros(tensor: &Tensor) -> Result<Vec<f32>> {
-    let values =
-        usize::try_from(tensor.elements()).ok().and_then(|len| bytemuck::try_zeroed_vec(len).ok());
-    values.ok_or_else(|| Error::OutOfMemory { what: format!("a copy of tensor {:?}", tensor.name) })
 }
 
 /// Checks that there is a value for every element of `span`, from `low` to `high`.
@@ -204,134 +235,11 @@ impl<B: Backend> Optimizer<B> {
         Ok(())
     }
 
-    /// The weights, from the master copy where there is one.
-    pub fn read_weights(&self, id: TensorId) -> Result<Vec<f32>> {
-        block_on(self.read_weights_async(id))
-    }
-
-    /// The gradients as they are stored.
-    pub fn read_grads(&self, id: TensorId) -> Result<Vec<f32>> {
-        block_on(self.read_grads_async(id))
-    }
-
-    /// The moving average of the weights. Elements that have none yet give their weight.
-    pub fn read_average(&self, id: TensorId) -> Result<Vec<f32>> {
-        block_on(self.read_average_async(id))
-    }
-
-    /// The step count and the rule's arrays.
-    pub fn read_state(&self, id: TensorId) -> Result<State> {
-        block_on(self.read_state_async(id))
-    }
-
-    /// [`read_weights`](Self::read_weights) without blocking.
-    pub async fn read_weights_async(&self, id: TensorId) -> Result<Vec<f32>> {
-        let precision = self.description().group_of(self.description().tensor(id)?).precision;
-        if !precision.has_master() {
-            return self.read_floats(id, Array::Weights).await;
-        }
-        self.backend.check_access(self.description(), id, Array::Weights, false)?;
-        let mut values = self.read_floats(id, Array::Master).await?;
-        for span in self.description().whole(id, Array::Weights).pieces() {
-            let stored = self.read_bytes(&span).await?;
-            drop_stale_masters(precision.params, &stored, &mut values[span.indices()]);
-        }
-        Ok(values)
-    }
-
-    /// [`read_grads`](Self::read_grads) without blocking.
-    pub async fn read_grads_async(&self, id: TensorId) -> Result<Vec<f32>> {
-        self.read_floats(id, Array::Grads).await
-    }
-
-    /// [`read_average`](Self::read_average) without blocking.
-    pub async fn read_average_async(&self, id: TensorId) -> Result<Vec<f32>> {
-        self.description().check_average(id)?;
-        let mut values = self.read_floats(id, Array::Average).await?;
-        if values.iter().any(|value| value.to_bits() == 0) {
-            let weights = self.read_weights_async(id).await?;
-            let missing = values.iter_mut().zip(weights).filter(|(value, _)| value.to_bits() == 0);
-            missing.for_each(|(value, weight)| *value = weight);
-        }
-        Ok(values)
-    }
-
-    /// [`read_state`](Self::read_state) without blocking.
-    pub async fn read_state_async(&self, id: TensorId) -> Result<State> {
-        let description = self.description();
-        let tensor = description.tensor(id)?;
-        let layout = description.layout(tensor);
-        let mut values: [Vec<f32>; 3] = Default::default();
-        for (array, values) in Array::STATE.into_iter().zip(&mut values) {
-            match layout[array] {
-                Some(Coding::Float(_)) => *values = self.read_floats(id, array).await?,
-                Some(_) => *values = zeros(tensor)?,
-                None => {}
-            }
-        }
-        for span in description
-            .whole(id, Array::Scales)
-            .pieces()
-            .filter(|_| layout[Array::Scales].is_some())
-        {
-            let first = self.read_bytes(&span.of(Array::First)).await?;
-            let second = match layout[Array::Second] {
-                Some(_) => self.read_bytes(&span.of(Array::Second)).await?,
-                None => Vec::new(),
-            };
-            let decoded = decode_int8(
-                Moments { first: &first, second: &second },
-                &self.read_bytes(&span).await?,
-            );
-            for (values, decoded) in
-                values.iter_mut().zip(decoded).filter(|(values, _)| !values.is_empty())
-            {
-                values[span.indices()].copy_from_slice(&decoded[..span.len()]);
-            }
-        }
-        let names = description.group_of(tensor).rule.state_names();
-        let arrays = names
-            .into_iter()
-            .zip(values)
-            .filter_map(|(name, values)| Some((name?.to_owned(), values)));
-        let step = self.backend.read_counts(id.0..id.0 + 1).await?[0];
-        Ok(State { step, arrays: arrays.collect() })
-    }
-
     fn format(&self, id: TensorId, array: Array) -> Format {
         match self.description().coding(id, array) {
             Coding::Float(format) => format,
             coding => unreachable!("{coding:?} is read and written in blocks"),
         }
-    }
-
-    async fn read_bytes(&self, span: &Span) -> Result<Vec<u8>> {
-        let mut bytes = Vec::new();
-        let sink = |piece: &[u8]| {
-            bytes.extend_from_slice(piece);
-            Ok(())
-        };
-        self.backend.read(self.description(), std::slice::from_ref(span), sink).await?;
-        Ok(bytes)
-    }
-
-    async fn read_floats(&self, id: TensorId, array: Array) -> Result<Vec<f32>> {
-        let description = self.description();
-        let tensor = description.tensor(id)?;
-        self.backend.check_access(description, id, array, false)?;
-        let format = self.format(id, array);
-        let mut values = zeros(tensor)?;
-        let mut rest = &mut values[..];
-        let sink = |piece: &[u8]| {
-            let count = piece.len() / format.size();
-            format.decode(
-                piece,
-                rest.split_off_mut(..count).expect("a read yields the span's bytes"),
-            );
-            Ok(())
-        };
-        self.backend.read(description, &[description.whole(id, array)], sink).await?;
-        Ok(values)
     }
 }
 

@@ -1,16 +1,26 @@
 //! Everything around the steps: starting up, and moving data in and out.
 
-use fusestep::{Backend, Storage};
+use fusestep::{AdamW, Backend, Description, Group, Precision, Storage, Tensor, TensorId};
 
 use crate::support::{LARGE, MANY, New, Suite, describe, ids, random, started, step, timed};
 
 /// From an open device to the end of the first step. A driver's own shader cache still helps:
 /// `MESA_SHADER_CACHE_DISABLE=true` switches Mesa's off.
 pub fn start_up<B: Backend>(suite: &mut Suite, new: New<B>) {
-    for (name, sizes) in [("start-up/1x1000", (1, 1000)), ("start-up/1000x1024", MANY)] {
+    let bare = describe(&[(1, 1000)], Storage::Owned);
+    let mut clipped = bare.clone();
+    clipped.options.max_grad_norm = Some(1.0);
+    let mut compact = Description::new(Group::new(AdamW::default()).precision(Precision::COMPACT));
+    compact.add_tensor(Tensor::new("0", [1000]));
+    for (name, description) in [
+        ("start-up/1x1000", bare),
+        ("start-up/1x1000 clipped", clipped),
+        ("start-up/1x1000 compact", compact),
+        ("start-up/1000x1024", describe(&[MANY], Storage::Owned)),
+    ] {
         let first_step = |_: &mut _| {
             timed(|| {
-                let mut optimizer = new(describe(&[sizes], Storage::Owned));
+                let mut optimizer = new(description.clone());
                 step(&mut optimizer);
                 optimizer
             })
@@ -35,8 +45,14 @@ pub fn copies<B: Backend>(suite: &mut Suite, new: New<B>) {
             })
         });
         suite.add(&name("read-back"), set_up, |(ids, optimizer)| {
-            timed(|| ids.iter().map(|&id| optimizer.read_weights(id).unwrap()).collect::<Vec<_>>())
+            timed(|| optimizer.read_weights(&ids[..]).unwrap())
         });
+        if count > 1 {
+            suite.add(&name("read-back, a call for each"), set_up, |(ids, optimizer)| {
+                let read = |&id: &TensorId| optimizer.read_weights(id).unwrap();
+                timed(|| ids.iter().map(read).collect::<Vec<_>>())
+            });
+        }
 
         // Saving includes waiting for the disk; loading reads from the page cache.
         let saved = || {

@@ -10,6 +10,7 @@ mod errors;
 mod faults;
 mod guest;
 mod layouts;
+mod reading;
 mod replay;
 mod rows;
 mod rules;
