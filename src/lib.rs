@@ -62,7 +62,7 @@ pub use optimizer::{Backend, FRESH_ROW, Optimizer};
 pub use options::{DynamicScale, LossScale, StepOptions};
 pub use rules::*;
 pub use schedule::{Decay, Schedule};
-pub use transfer::State;
+pub use transfer::{State, TensorIds};
 /// The versions of these crates that this one's interface uses.
 pub use {half, wgpu};
 

@@ -11,11 +11,11 @@ pub(crate) mod weights;
 
 use std::fmt;
 
-use fearless_simd::{Simd, f32x16, u16x16, u32x16};
-use half::slice::HalfFloatSliceExt;
+use fearless_simd::prelude::*;
+use fearless_simd::{Level, dispatch, f32x16, u16x16, u32x16};
 use serde::{Deserialize, Serialize};
 
-use crate::simd::Order;
+use crate::simd::{LANES, Order, read_padded, write_cut};
 
 /// The format of weights or gradients.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -137,12 +137,15 @@ impl Format {
     }
 
     pub(crate) fn decode(self, bytes: &[u8], values: &mut [f32]) {
-        use bytemuck::pod_collect_to_vec as aligned;
-        match self {
-            Self::F32 => bytemuck::cast_slice_mut(values).copy_from_slice(bytes),
-            Self::Bf16 => aligned::<_, half::bf16>(bytes).convert_to_f32_slice(values),
-            Self::F16 => aligned::<_, half::f16>(bytes).convert_to_f32_slice(values),
+        let target = bytemuck::cast_slice_mut::<_, u8>(values);
+        if self == Self::F32 {
+            return target.copy_from_slice(bytes);
         }
+        let vectors = target.chunks_mut(4 * LANES).zip(bytes.chunks(2 * LANES));
+        dispatch!(Level::new(), simd => for (target, stored) in vectors {
+            let stored = u16x16::load_array(simd, read_padded(stored));
+            write_cut(self.widen(Order::Plain, stored).to_array(), target);
+        });
     }
 
     /// The largest finite value.
