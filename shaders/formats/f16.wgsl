@@ -11,7 +11,9 @@ fn f16_widen(lanes: vec4u) -> vec4u {
     let rebias = select(vec4(F16_REBIAS), vec4(2u * F16_REBIAS), magnitude >= vec4(0x7c00u));
     let subnormal = bitcast<vec4u>(vec4f(magnitude) * 0x1p-24f);
     let bits = select((magnitude << vec4(13u)) + rebias, subnormal, magnitude < vec4(0x400u));
-    return bits | ((lanes & vec4(0x8000u)) << vec4(16u));
+    // CPUs make a NaN quiet, and the twins agree on every value.
+    let quiet = select(vec4(0u), vec4(0x400000u), magnitude > vec4(0x7c00u));
+    return bits | quiet | ((lanes & vec4(0x8000u)) << vec4(16u));
 }
 
 fn f16_narrow(bits: vec4u, noise: vec4u, stochastic: bool) -> vec4u {

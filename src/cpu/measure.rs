@@ -12,6 +12,8 @@ use crate::{Float, Format};
 
 /// Separate sums, enough to hide the latency of an addition.
 const SUMS: usize = 4;
+/// Short runs all land in the same few lanes, so many of them would lose digits.
+const RUNS_IN_F32: usize = 32;
 
 /// `T` stands for f32.
 pub(super) fn grad_at<T: Float>(format: Format, grads: &[u8], index: usize) -> f64 {
@@ -35,13 +37,16 @@ pub(super) fn exact_totals<T: Float>(
 }
 
 pub(super) fn totals(level: Level, format: Format, grads: &[u8], runs: &[Range<usize>]) -> Totals {
-    let squares = dispatch!(level, simd => match format {
-        Format::F32 => sum_squares(simd, Format::F32, grads, runs),
-        Format::Bf16 => sum_squares(simd, Format::Bf16, grads, runs),
-        Format::F16 => sum_squares(simd, Format::F16, grads, runs),
-    });
+    let sum = |runs: &[Range<usize>]| {
+        dispatch!(level, simd => match format {
+            Format::F32 => sum_squares(simd, Format::F32, grads, runs),
+            Format::Bf16 => sum_squares(simd, Format::Bf16, grads, runs),
+            Format::F16 => sum_squares(simd, Format::F16, grads, runs),
+        })
+    };
+    let squares: f64 = runs.chunks(RUNS_IN_F32).map(sum).map(f64::from).sum();
     match squares.is_finite() {
-        true => Totals { squares: squares.into(), non_finite: 0 },
+        true => Totals { squares, non_finite: 0 },
         // Rare: either a gradient is not finite, or the squares need the range of f64.
         false => exact_totals::<f32>(format, grads, runs),
     }

@@ -13,7 +13,6 @@ use crate::formats::noise::Noise;
 use crate::formats::weights::next_average;
 use crate::layout::PerArray;
 use crate::rules::Kernel;
-use crate::rules::math::Guards;
 use crate::simd::{LANES, Order};
 use crate::{StateFormat, Values};
 
@@ -150,7 +149,7 @@ impl<'a, S: Simd, K: Kernel, const PLACE: usize, const CAREFUL: bool>
         let (mode, mut task) = (Self::fixed(self.mode), self.task);
         (task.clips, task.flushes) = (mode.clips, mode.flushes);
         (task.step.has_first, task.step.has_third) = (self.has_first(), self.has_third());
-        task.step.guards = if CAREFUL { Guards::On } else { Guards::Off };
+        task.step.guards = Vector::<S, CAREFUL>::GUARDS;
         let mut lr = f32x16::splat(grad.simd, task.lr);
         if mode.column_rates {
             let rates = self.tile.particulars.column_rates;

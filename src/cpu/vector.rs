@@ -7,11 +7,12 @@ use fearless_simd::{f32x16, mask32x16, u8x16, u16x16, u32x16};
 use super::prefetch::prefetch;
 use crate::Format;
 use crate::formats::weights::full_weights;
+use crate::rules::math::Guards;
 use crate::simd::{LANES, Order, read_padded, write_cut};
 
-/// `RAGGED` says that the arrays may end within it.
+/// If `CAREFUL`, the arrays may end within it, and any value may be stored.
 #[derive(Clone, Copy)]
-pub(super) struct Vector<S, const RAGGED: bool> {
+pub(super) struct Vector<S, const CAREFUL: bool> {
     pub simd: S,
     /// Counted in vectors.
     pub index: usize,
@@ -19,11 +20,13 @@ pub(super) struct Vector<S, const RAGGED: bool> {
     pub ahead: usize,
 }
 
-impl<S: Simd, const RAGGED: bool> Vector<S, RAGGED> {
+impl<S: Simd, const CAREFUL: bool> Vector<S, CAREFUL> {
+    pub const GUARDS: Guards = if CAREFUL { Guards::On } else { Guards::Off };
+
     #[inline(always)]
     fn read<E: Pod, const SIZE: usize>(self, array: &[u8]) -> [E; LANES] {
         prefetch(array.as_ptr().wrapping_add((self.index + self.ahead) * SIZE));
-        if RAGGED {
+        if CAREFUL {
             return read_padded(array.get(self.index * SIZE..).unwrap_or_default());
         }
         bytemuck::cast(array.as_chunks::<SIZE>().0[self.index])
@@ -31,7 +34,7 @@ impl<S: Simd, const RAGGED: bool> Vector<S, RAGGED> {
 
     #[inline(always)]
     fn write<E: Pod, const SIZE: usize>(self, array: &mut [u8], values: [E; LANES]) {
-        if RAGGED {
+        if CAREFUL {
             return write_cut(values, array.get_mut(self.index * SIZE..).unwrap_or_default());
         }
         array.as_chunks_mut::<SIZE>().0[self.index] = bytemuck::cast(values);
@@ -88,7 +91,7 @@ impl<S: Simd, const RAGGED: bool> Vector<S, RAGGED> {
         if format == Format::F32 {
             return self.store_wide(array, values, only);
         }
-        let mut stored = format.narrow(order, values, noise);
+        let mut stored = format.narrow(order, values, noise, Self::GUARDS);
         if let Some(only) = only {
             let only = order.gather(only.to_vector().cast_unsigned());
             stored = (stored & only) | (self.halves(array) & !only);

@@ -15,6 +15,7 @@ use fearless_simd::prelude::*;
 use fearless_simd::{Level, dispatch, f32x16, u16x16, u32x16};
 use serde::{Deserialize, Serialize};
 
+use crate::rules::math::Guards;
 use crate::simd::{LANES, Order, read_padded, write_cut};
 
 /// The format of weights or gradients.
@@ -108,19 +109,20 @@ impl Format {
         if self == Self::F16 { f16::widen(stored) } else { bf16::widen(order, stored) }
     }
 
-    /// For a 16-bit format, of values within `HUGE`; the result is finite. `noise` holds uniform
-    /// 16-bit draws, and `None` rounds to nearest.
+    /// For a 16-bit format. It saturates at the largest finite value, which without guards only
+    /// holds for values within `HUGE`. `noise` holds uniform 16-bit draws; `None` rounds to nearest.
     #[inline(always)]
     pub(crate) fn narrow<S: Simd>(
         self,
         order: Order,
         values: f32x16<S>,
         noise: Option<u32x16<S>>,
+        guards: Guards,
     ) -> u16x16<S> {
         if self == Self::F16 {
             f16::narrow(values, noise)
         } else {
-            bf16::narrow(order, values, noise)
+            bf16::narrow(order, values, noise, guards)
         }
     }
 

@@ -5,7 +5,7 @@ use fearless_simd::{Level, dispatch, f32x16, u8x16, u16x16, u32x16};
 
 use super::Format::{self, Bf16, F16};
 use super::int8;
-use crate::rules::math::HUGE;
+use crate::rules::math::Guards;
 use crate::simd::Order;
 
 // The codecs, for one value. The tests of `simd` show that other lanes and orders agree.
@@ -17,7 +17,7 @@ pub(crate) fn widen(level: Level, format: Format, stored: u16) -> f32 {
 pub(crate) fn narrow(level: Level, format: Format, value: f32, noise: Option<u32>) -> u16 {
     dispatch!(level, simd => {
         let noise = noise.map(|noise| u32x16::splat(simd, noise));
-        format.narrow(Order::Plain, f32x16::splat(simd, value), noise)[0]
+        format.narrow(Order::Plain, f32x16::splat(simd, value), noise, Guards::On)[0]
     })
 }
 
@@ -58,8 +58,7 @@ pub(crate) fn around_every_value(format: Format) -> impl Iterator<Item = f32> {
     })
 }
 
-/// `beyond` are values that must saturate.
-fn check_against(format: Format, wide: fn(u16) -> f32, nearest: fn(f32) -> u16, beyond: &[f32]) {
+fn check_against(format: Format, wide: fn(u16) -> f32, nearest: fn(f32) -> u16) {
     for level in crate::simd::tests::levels() {
         for bits in 0..=u16::MAX {
             let (got, expected) = (widen(level, format, bits), wide(bits));
@@ -72,19 +71,18 @@ fn check_against(format: Format, wide: fn(u16) -> f32, nearest: fn(f32) -> u16, 
         let max = format.max();
         for noise in [None, Some(0), Some(0xffff)] {
             let round = |value| wide(narrow(level, format, value, noise));
-            for &value in beyond.iter().chain([&max]) {
+            for value in [max, max.next_up(), f32::MAX, f32::INFINITY] {
                 assert_eq!([value, -value].map(round), [max, -max]);
             }
-            assert!(round(HUGE as f32).is_finite() && round(-HUGE as f32).is_finite());
         }
     }
 }
 
 #[test]
-fn bf16_is_that_of_half() {
+fn bf16_is_that_of_half_but_saturates() {
     use half::bf16;
     let (wide, nearest) = (|bits| bf16::from_bits(bits).to_f32(), |x| bf16::from_f32(x).to_bits());
-    check_against(Bf16, wide, nearest, &[]);
+    check_against(Bf16, wide, nearest);
 }
 
 #[test]
@@ -92,8 +90,7 @@ fn f16_is_that_of_half_but_saturates() {
     use half::f16;
     // The constant forms use no instruction that the codec might share a fault with.
     let wide = |bits| f16::from_bits(bits).to_f32_const();
-    let beyond = [F16.max().next_up(), f32::MAX, f32::INFINITY];
-    check_against(F16, wide, |x| f16::from_f32_const(x).to_bits(), &beyond);
+    check_against(F16, wide, |x| f16::from_f32_const(x).to_bits());
 }
 
 /// Asserts that the mean of `round` over all noise is within `error` of `value`.

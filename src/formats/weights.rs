@@ -15,7 +15,7 @@ pub(crate) fn full_weights<S: Simd>(
     stored: u16x16<S>,
     master: f32x16<S>,
 ) -> f32x16<S> {
-    let current = format.narrow(Order::Plain, master, None).simd_eq(stored);
+    let current = format.narrow(Order::Plain, master, None, Guards::Off).simd_eq(stored);
     if current.all_true() {
         return master;
     }

@@ -8,7 +8,6 @@ use crate::formats::int8;
 use crate::formats::noise::{Noise, noise_key};
 use crate::formats::tests::*;
 use crate::gpu::pipelines;
-use crate::rules::math::HUGE;
 use crate::simd::LANES;
 use crate::{BufferRange, Format};
 
@@ -79,7 +78,7 @@ fn check_half(format: Format) {
             .map(|(noise, on)| [value.to_bits(), noise, on, 0])
     };
     let values: Vec<_> =
-        around_every_value(format).chain([HUGE as f32, -HUGE as f32]).flat_map(modes).collect();
+        around_every_value(format).chain([f32::MAX, f32::MIN]).flat_map(modes).collect();
     assert_twins(
         &format!("{format}_narrow(x.xxxx, x.yyyy, x.z != 0u).x"),
         &values,
