@@ -1,5 +1,8 @@
 //! What the inner loop branches on.
 
+use fearless_simd::prelude::*;
+use fearless_simd::{Level, dispatch};
+
 use super::task::Task;
 use crate::Format::{self, Bf16, F16, F32};
 use crate::layout::PerArray;
@@ -35,6 +38,16 @@ pub(super) const COMMON: [Mode; 8] = [
 /// Stands for a place in [`COMMON`] where a mode has none.
 pub(super) const ANY: usize = COMMON.len();
 
+/// By the instruction set's number of lanes. Copies for old or emulated ones would double the
+/// time to build the crate.
+pub(super) const fn has_common_loops(lanes: usize) -> bool {
+    lanes > 4 || cfg!(target_arch = "aarch64")
+}
+
+fn lanes<S: Simd>(_: S) -> usize {
+    S::f32s::LEN
+}
+
 impl Mode {
     const fn plain(format: Format, state: StateFormat) -> Self {
         Self {
@@ -54,6 +67,7 @@ impl Mode {
 
     /// With its place in [`COMMON`].
     pub fn new(
+        level: Level,
         group: &Group,
         options: &StepOptions,
         task: &Task<f32>,
@@ -83,7 +97,12 @@ impl Mode {
             };
             *common == Self { order: common.order, state, ..mode }
         };
-        COMMON.iter().position(fits).map_or((mode, ANY), |place| (COMMON[place], place))
+        let has_loops = has_common_loops(dispatch!(level, simd => lanes(simd)));
+        COMMON
+            .iter()
+            .position(fits)
+            .filter(|_| has_loops)
+            .map_or((mode, ANY), |place| (COMMON[place], place))
     }
 
     /// The bytes that an element takes in each array.

@@ -33,7 +33,7 @@ pub(super) struct Tile<'a> {
 }
 
 impl Tile<'_> {
-    #[inline(always)]
+    #[cfg_attr(optimized, inline(always))]
     fn noise<S: Simd>(&self, simd: S, order: Order, index: usize) -> Noise<S> {
         let first = (self.position + index * LANES) as u32;
         Noise::new(self.particulars.noise_key, order.elements(simd) + first)
@@ -56,7 +56,7 @@ impl<'a, S: Simd, K: Kernel, const PLACE: usize, const CAREFUL: bool>
     const HAS_SECOND: bool = K::STATE[1].is_some();
 
     /// Takes copies, or every store might have changed the originals.
-    #[inline(always)]
+    #[cfg_attr(optimized, inline(always))]
     pub fn new(simd: S, task: &Task<f32>, mode: &Mode, tile: &'a mut Tile, index: usize) -> Self {
         let noise = tile.noise(simd, Self::fixed(*mode).order, index);
         let vector = Vector { simd, index, ahead: tile.ahead };
@@ -67,7 +67,7 @@ impl<'a, S: Simd, K: Kernel, const PLACE: usize, const CAREFUL: bool>
         Self { task: *task, mode: *mode, tile, vector, noise, kernel: PhantomData }
     }
 
-    #[inline(always)]
+    #[cfg_attr(optimized, inline(always))]
     fn fixed(mode: Mode) -> Mode {
         match PLACE {
             // Only common modes have another order, and only the careful pass shares their tiles.
@@ -76,22 +76,22 @@ impl<'a, S: Simd, K: Kernel, const PLACE: usize, const CAREFUL: bool>
         }
     }
 
-    #[inline(always)]
+    #[cfg_attr(optimized, inline(always))]
     fn has_first(&self) -> bool {
         K::STATE[0].is_some() && (!K::OPTIONAL_FIRST || self.task.step.has_first)
     }
 
-    #[inline(always)]
+    #[cfg_attr(optimized, inline(always))]
     fn has_third(&self) -> bool {
         K::STATE[2].is_some() && Self::fixed(self.mode).has_third
     }
 
-    #[inline(always)]
+    #[cfg_attr(optimized, inline(always))]
     pub fn index(&self) -> usize {
         self.vector.index
     }
 
-    #[inline(always)]
+    #[cfg_attr(optimized, inline(always))]
     pub fn seek(&mut self, index: usize, ahead: usize) {
         let mode = Self::fixed(self.mode);
         self.vector = Vector { index, ahead, ..self.vector };
@@ -101,7 +101,7 @@ impl<'a, S: Simd, K: Kernel, const PLACE: usize, const CAREFUL: bool>
     }
 
     /// Once for all vectors up to `end`, which lets the compiler drop the loop's checks.
-    #[inline(always)]
+    #[cfg_attr(optimized, inline(always))]
     pub fn check_bounds(&self, end: usize) {
         let (sizes, arrays) = (Self::fixed(self.mode).sizes().0, &self.tile.arrays.0);
         let holds = |array: usize| end <= arrays[array].len() / (LANES * sizes[array]);
@@ -114,7 +114,7 @@ impl<'a, S: Simd, K: Kernel, const PLACE: usize, const CAREFUL: bool>
     }
 
     /// The gradients, and the old values.
-    #[inline(always)]
+    #[cfg_attr(optimized, inline(always))]
     pub fn load(&self) -> (f32x16<S>, Values<f32x16<S>>) {
         let (mode, vector) = (Self::fixed(self.mode), self.vector);
         let PerArray([weights, grads, first, second, third, master, ..]) = &self.tile.arrays;
@@ -144,7 +144,7 @@ impl<'a, S: Simd, K: Kernel, const PLACE: usize, const CAREFUL: bool>
         (grad, old)
     }
 
-    #[inline(always)]
+    #[cfg_attr(optimized, inline(always))]
     pub fn apply(&self, grad: f32x16<S>, old: Values<f32x16<S>>) -> Values<f32x16<S>> {
         let (mode, mut task) = (Self::fixed(self.mode), self.task);
         (task.clips, task.flushes) = (mode.clips, mode.flushes);
@@ -160,7 +160,7 @@ impl<'a, S: Simd, K: Kernel, const PLACE: usize, const CAREFUL: bool>
     }
 
     /// Whether values that were computed without guards are right.
-    #[inline(always)]
+    #[cfg_attr(optimized, inline(always))]
     pub fn is_calm(&self, grad: f32x16<S>, new: Values<f32x16<S>>) -> bool {
         let mut size = if Self::HAS_SECOND { new.second } else { f32x16::splat(grad.simd, -0.0) };
         if self.has_first() {
@@ -180,7 +180,7 @@ impl<'a, S: Simd, K: Kernel, const PLACE: usize, const CAREFUL: bool>
     }
 
     /// Moves on to the next vector. The average changes in `live` lanes, the rest in `moves`.
-    #[inline(always)]
+    #[cfg_attr(optimized, inline(always))]
     pub fn store(
         &mut self,
         new: Values<f32x16<S>>,

@@ -6,7 +6,7 @@ use std::ops::Range;
 use fearless_simd::prelude::*;
 use fearless_simd::{Level, dispatch, u32x16};
 
-use super::mode::{ANY, COMMON, Mode};
+use super::mode::{ANY, COMMON, Mode, has_common_loops};
 use super::pass::{Pass, Tile};
 use super::task::Task;
 use crate::rules::{ForKernel, Kernel};
@@ -84,19 +84,31 @@ fn hasty<K: Kernel, const PLACE: usize>(
     tile: &mut Tile,
     vectors: Range<usize>,
 ) -> usize {
-    dispatch!(level, simd => {
-        let mut pass = Pass::<_, K, PLACE, false>::new(simd, task, mode, tile, vectors.start);
-        pass.check_bounds(vectors.end);
-        while pass.index() < vectors.end {
-            let (grad, old) = pass.load();
-            let new = pass.apply(grad, old);
-            if !pass.is_calm(grad, new) {
-                break;
-            }
-            pass.store(new, None, None);
+    dispatch!(level, simd => hasty_on::<_, K, PLACE>(simd, task, mode, tile, vectors))
+}
+
+#[inline(always)]
+fn hasty_on<S: Simd, K: Kernel, const PLACE: usize>(
+    simd: S,
+    task: &Task<f32>,
+    mode: &Mode,
+    tile: &mut Tile,
+    vectors: Range<usize>,
+) -> usize {
+    if const { PLACE != ANY && !has_common_loops(S::f32s::LEN) } {
+        unreachable!("no mode is common on this instruction set");
+    }
+    let mut pass = Pass::<S, K, PLACE, false>::new(simd, task, mode, tile, vectors.start);
+    pass.check_bounds(vectors.end);
+    while pass.index() < vectors.end {
+        let (grad, old) = pass.load();
+        let new = pass.apply(grad, old);
+        if !pass.is_calm(grad, new) {
+            break;
         }
-        pass.index()
-    })
+        pass.store(new, None, None);
+    }
+    pass.index()
 }
 
 fn careful<K: Kernel>(

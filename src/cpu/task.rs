@@ -44,7 +44,7 @@ impl<T: Float> Task<T> {
         }
     }
 
-    #[inline(always)]
+    #[cfg_attr(optimized, inline(always))]
     pub fn apply<K: Kernel, N: Number<Scalar = T>>(
         &self,
         lr: N,
@@ -69,7 +69,7 @@ impl<T: Float> Task<T> {
     }
 }
 
-#[inline(always)]
+#[cfg_attr(optimized, inline(always))]
 fn flush<N: Number>(x: N) -> N {
     x.only_if_less(x.constant(f32::MIN_POSITIVE.into()), x.magnitude())
 }

@@ -153,7 +153,7 @@ impl Updater<f32> for Fast {
         task: Task<f32>,
         column_rates: bool,
     ) -> Self {
-        let (mode, place) = Mode::new(group, options, &task, column_rates);
+        let (mode, place) = Mode::new(level, group, options, &task, column_rates);
         let sweeps = group.rule.for_kernel(Pick(place));
         Self { level, task, mode, sweeps, zeroes_grads: options.zero_grads }
     }

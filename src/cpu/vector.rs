@@ -23,7 +23,7 @@ pub(super) struct Vector<S, const CAREFUL: bool> {
 impl<S: Simd, const CAREFUL: bool> Vector<S, CAREFUL> {
     pub const GUARDS: Guards = if CAREFUL { Guards::On } else { Guards::Off };
 
-    #[inline(always)]
+    #[cfg_attr(optimized, inline(always))]
     fn read<E: Pod, const SIZE: usize>(self, array: &[u8]) -> [E; LANES] {
         prefetch(array.as_ptr().wrapping_add((self.index + self.ahead) * SIZE));
         if CAREFUL {
@@ -32,7 +32,7 @@ impl<S: Simd, const CAREFUL: bool> Vector<S, CAREFUL> {
         bytemuck::cast(array.as_chunks::<SIZE>().0[self.index])
     }
 
-    #[inline(always)]
+    #[cfg_attr(optimized, inline(always))]
     fn write<E: Pod, const SIZE: usize>(self, array: &mut [u8], values: [E; LANES]) {
         if CAREFUL {
             return write_cut(values, array.get_mut(self.index * SIZE..).unwrap_or_default());
@@ -40,22 +40,22 @@ impl<S: Simd, const CAREFUL: bool> Vector<S, CAREFUL> {
         array.as_chunks_mut::<SIZE>().0[self.index] = bytemuck::cast(values);
     }
 
-    #[inline(always)]
+    #[cfg_attr(optimized, inline(always))]
     pub fn codes(self, array: &[u8]) -> u8x16<S> {
         u8x16::load_array(self.simd, self.read::<_, 16>(array))
     }
 
-    #[inline(always)]
+    #[cfg_attr(optimized, inline(always))]
     fn halves(self, array: &[u8]) -> u16x16<S> {
         u16x16::load_array(self.simd, self.read::<_, 32>(array))
     }
 
-    #[inline(always)]
+    #[cfg_attr(optimized, inline(always))]
     pub fn wide(self, array: &[u8]) -> f32x16<S> {
         f32x16::load_array(self.simd, self.read::<_, 64>(array))
     }
 
-    #[inline(always)]
+    #[cfg_attr(optimized, inline(always))]
     pub fn load(self, format: Format, order: Order, array: &[u8]) -> f32x16<S> {
         if format == Format::F32 {
             self.wide(array)
@@ -64,13 +64,13 @@ impl<S: Simd, const CAREFUL: bool> Vector<S, CAREFUL> {
         }
     }
 
-    #[inline(always)]
+    #[cfg_attr(optimized, inline(always))]
     pub fn load_master(self, format: Format, weights: &[u8], master: &[u8]) -> f32x16<S> {
         full_weights(format, self.halves(weights), self.wide(master))
     }
 
     /// Lanes outside `only` keep their bits.
-    #[inline(always)]
+    #[cfg_attr(optimized, inline(always))]
     pub fn store_wide(self, array: &mut [u8], mut values: f32x16<S>, only: Option<mask32x16<S>>) {
         if let Some(only) = only {
             values = only.select(values, self.wide(array));
@@ -78,7 +78,7 @@ impl<S: Simd, const CAREFUL: bool> Vector<S, CAREFUL> {
         self.write::<_, 64>(array, values.to_array());
     }
 
-    #[inline(always)]
+    #[cfg_attr(optimized, inline(always))]
     pub fn store(
         self,
         format: Format,

@@ -33,7 +33,7 @@ pub(crate) struct Coder {
     bottoms: [u16; BLOCKS],
 }
 
-#[inline(always)]
+#[cfg_attr(optimized, inline(always))]
 fn four_peaks<S: Simd>(magnitudes: f32x16<S>) -> [f32; 4] {
     let (low, high) = magnitudes.split();
     let (low, high) = low.max(high).split();
@@ -41,13 +41,13 @@ fn four_peaks<S: Simd>(magnitudes: f32x16<S>) -> [f32; 4] {
 }
 
 /// The larger of each two neighbours.
-#[inline(always)]
+#[cfg_attr(optimized, inline(always))]
 fn pair_peaks<S: Simd>(a: f32x4<S>, b: f32x4<S>) -> f32x4<S> {
     a.unzip_low(b).max(a.unzip_high(b))
 }
 
 /// The peaks of four blocks, which share the shuffles.
-#[inline(always)]
+#[cfg_attr(optimized, inline(always))]
 fn block_peaks<S: Simd>(simd: S, peaks: &[[f32; 4]; 8]) -> [f32; 4] {
     let mut blocks = [f32x4::splat(simd, 0.0); 4];
     for (block, [low, high]) in blocks.iter_mut().zip(peaks.as_chunks().0) {
@@ -70,7 +70,7 @@ impl Coder {
     }
 
     /// The moments of the tile's vector number `vector`.
-    #[inline(always)]
+    #[cfg_attr(optimized, inline(always))]
     pub fn get<S: Simd>(
         &self,
         order: Order,
@@ -86,7 +86,7 @@ impl Coder {
         int8::decode_moments(order, first, roots, self.factors[block])
     }
 
-    #[inline(always)]
+    #[cfg_attr(optimized, inline(always))]
     pub fn put<S: Simd>(
         &mut self,
         order: Order,
@@ -107,7 +107,7 @@ impl Coder {
     }
 
     /// Encodes what was put, which must be as many whole blocks as there are `scales`.
-    #[inline(always)]
+    #[cfg_attr(optimized, inline(always))]
     pub fn finish<S: Simd>(
         &mut self,
         simd: S,

@@ -152,7 +152,13 @@ impl Gpu {
             fits,
             format_args!("is {threads}, but must be a power of two from 8 to 256"),
         )
-        .and_then(|()| check::between("rounds", rounds.into(), 1.0, 32.0))
+        .and_then(|()| {
+            check::that(
+                "rounds",
+                (1..=32).contains(&rounds),
+                format_args!("is {rounds}, but must be from 1 to 32"),
+            )
+        })
         .map_err(|problem| problem.of("kernel shape"))?;
         Ok(Self { shape, ..self })
     }
