@@ -60,6 +60,10 @@ impl FusedOptimizer {
     }
 
     /// [`step`](Self::step), but an error comes back with the unchanged module.
+    ///
+    /// # Panics
+    ///
+    /// If Burn failed to compute the module's own parameters, so that there is none to give back.
     pub fn try_step<M: Module>(
         &mut self,
         lr: impl Into<ModuleLearningRate>,

@@ -5,8 +5,8 @@
 
 use burn::module::ParamId;
 use fusestep::{
-    Checkpoint, Description, Gpu, GpuOptimizer, Group, LoadOptions, LossScale, Schedule, Storage,
-    Tensor, TensorId,
+    Checkpoint, Description, Format, Gpu, GpuOptimizer, Group, LoadOptions, LossScale, Precision,
+    Rounding, Schedule, StateFormat, Storage, Tensor, TensorId,
 };
 use rustc_hash::{FxHashMap, FxHashSet};
 
@@ -64,34 +64,35 @@ impl Roster {
     }
 
     fn admit(&mut self, config: &FusedConfig, newcomers: &[&Parameter]) -> Result<(), Error> {
-        let mut description = self.core.description().clone();
+        let description = self.core.description();
         let claimed = self.tensors.values().map(|&id| Ok(description.tensor(id)?.name.clone()));
         let mut names = claimed.collect::<Result<FxHashSet<_>, Error>>()?;
-        let (mut ids, mut first_added, mut claims_any) = (Vec::new(), None, false);
-        for parameter in newcomers {
+        let (mut ids, mut added) = (Vec::new(), Vec::new());
+        for &parameter in newcomers {
             let (name, group) =
                 (unique_name(&parameter.path, &mut names), config.group_of(parameter));
-            ids.push(if let Some(&id) = self.unclaimed.get(&name) {
+            if let Some(&id) = self.unclaimed.get(&name) {
                 self.check_fit(id, parameter, Some(group))?;
-                claims_any = true;
-                id
+                self.core.set_rule(self.core.description().tensor(id)?.group, group.rule)?;
+                ids.push((parameter.id, id));
             } else {
-                first_added.get_or_insert(&parameter.path);
-                add(&mut description, Tensor::new(name, parameter.shape.as_slice()), group)
-            });
+                added.push((parameter, name, group));
+            }
         }
-        if let Some(path) = first_added {
-            if !claims_any && self.tensors.is_empty() && !self.unclaimed.is_empty() {
+        // Growing comes last, since a later refusal could not undo it.
+        if let Some(&(Parameter { path, .. }, ..)) = added.first() {
+            if ids.is_empty() && self.tensors.is_empty() && !self.unclaimed.is_empty() {
                 return Err(Error::OtherModule { path: path.clone() });
+            }
+            let mut description = self.core.description().clone();
+            for (parameter, name, group) in added {
+                let tensor = Tensor::new(name, parameter.shape.as_slice());
+                ids.push((parameter.id, add(&mut description, tensor, group)));
             }
             self.grow(description, path)?;
         }
-        for (parameter, &id) in newcomers.iter().zip(&ids) {
-            let group = self.core.description().tensor(id)?.group;
-            self.core.set_rule(group, config.group_of(parameter).rule)?;
-        }
         self.unclaimed.retain(|name, _| !names.contains(name));
-        self.tensors.extend(newcomers.iter().map(|parameter| parameter.id).zip(ids));
+        self.tensors.extend(ids);
         Ok(())
     }
 
@@ -105,14 +106,13 @@ impl Roster {
         let description = self.core.description();
         let tensor = description.tensor(id)?;
         let precision = description.group(tensor.group)?.precision;
-        let held = (&tensor.shape[..], precision.params, precision.state);
-        let state = group.map_or(precision.state, |group| group.precision.state);
-        let wanted = (parameter.shape.as_slice(), parameter.format, state);
+        let wanted = group.map_or(precision, |group| group.precision);
+        let held = Fit::new(&tensor.shape, precision);
+        let wanted = Fit::new(&parameter.shape, Precision { params: parameter.format, ..wanted });
         if held == wanted {
             return Ok(());
         }
-        let [held, wanted] = [held, wanted]
-            .map(|(shape, params, state)| format!("{params} {shape:?} with {state} state"));
+        let [held, wanted] = [held, wanted].map(|fit| fit.to_string());
         Err(Error::Changed { path: parameter.path.clone(), held, wanted })
     }
 
@@ -137,6 +137,35 @@ impl Roster {
         }
         self.core = grown;
         Ok(())
+    }
+}
+
+/// What a tensor cannot change once it is allocated.
+#[derive(PartialEq)]
+struct Fit<'a> {
+    shape: &'a [usize],
+    params: Format,
+    state: StateFormat,
+    /// How an update reaches 16-bit weights.
+    store: &'static str,
+}
+
+impl<'a> Fit<'a> {
+    fn new(shape: &'a [usize], precision: Precision) -> Self {
+        let store = match precision {
+            Precision { params: Format::F32, .. } => "",
+            Precision { master_weights: true, .. } => " and master weights",
+            Precision { rounding: Rounding::Nearest, .. } => " and rounding to nearest",
+            Precision { rounding: Rounding::Stochastic, .. } => " and stochastic rounding",
+        };
+        Self { shape, params: precision.params, state: precision.state, store }
+    }
+}
+
+impl std::fmt::Display for Fit<'_> {
+    fn fmt(&self, out: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let Self { shape, params, state, store } = self;
+        write!(out, "{params} {shape:?} with {state} state{store}")
     }
 }
 

@@ -1,5 +1,6 @@
 //! A saved optimizer continues exactly, and only with the module that it fits.
 
+use burn::optim::GradientsParams;
 use fusestep_burn::fusestep::{
     AdamW, Checkpoint, DynamicScale, Group, Lion, LossScale, Precision, StateFormat, StepOptions,
 };
@@ -70,6 +71,35 @@ fn state_that_does_not_fit_is_refused() {
     let nested = vec![model(&SHAPES)];
     let refused = loaded(config, &bytes).try_step(LR, nested, Default::default()).unwrap_err();
     assert!(refused.to_string().contains("checkpoint has neither parameter \"0.0\""), "{refused}");
+}
+
+#[test]
+fn state_saved_without_master_weights_is_refused_by_a_config_with_them() {
+    let halves = || -> Model { vec![param(narrow(tensor(0, [2, 2])))] };
+    let mut saved = adamw(StepOptions::default());
+    let (model, mut grads) = (halves(), GradientsParams::new());
+    grads.register(model[0].id, narrow(gradient(0, 0, [2, 2])));
+    saved.step(LR, model, grads);
+    let master = Precision { master_weights: true, ..Default::default() };
+    let config = FusedConfig::new(Group::new(AdamW::default()).precision(master));
+    let (mut resumed, model) = (loaded(config, &saved.to_bytes().unwrap()), halves());
+    let mut grads = GradientsParams::new();
+    grads.register(model[0].id, narrow(gradient(1, 0, [2, 2])));
+    let refused = resumed.try_step(LR, model, grads).unwrap_err();
+    assert!(refused.to_string().contains("and master weights, but"), "{refused}");
+}
+
+#[test]
+fn a_refused_rule_is_refused_again_beside_a_new_parameter() {
+    let mut saved = adamw(StepOptions::default());
+    train(&mut saved, model(&SHAPES[..1]), 0..1);
+    let mut resumed = loaded(FusedConfig::new(Lion::default()), &saved.to_bytes().unwrap());
+    for _ in 0..2 {
+        let larger = model(&SHAPES);
+        let grads = gradients(&larger, 1);
+        assert_refused(&mut resumed, LR, larger, grads, "lion");
+        assert_eq!(resumed.core().description().tensors().count(), 1);
+    }
 }
 
 #[test]

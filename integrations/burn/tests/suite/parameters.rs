@@ -104,9 +104,6 @@ fn gradient_checkpointing_survives_a_step() {
 /// The tensors are made from bytes and read as bytes, so the device needs no f16 arithmetic.
 #[test]
 fn f16_parameters_train_beside_f32_ones() {
-    let narrow = |tensor: Tensor<2>| {
-        Tensor::<2>::from_data(tensor.to_data(), (&tensor.device(), DType::F16))
-    };
     let precision = Precision { master_weights: true, ..Default::default() };
     let mut optimizer =
         optimizer(FusedConfig::new(Group::new(AdamW::default()).precision(precision)));

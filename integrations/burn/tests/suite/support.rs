@@ -3,7 +3,7 @@
 use burn::module::Param;
 use burn::optim::GradientsParams;
 use burn::prelude::*;
-use burn::tensor::DeviceKind;
+use burn::tensor::{DType, DeviceKind};
 use fusestep_burn::fusestep::{AdamW, State, StepOptions};
 use fusestep_burn::{FusedConfig, FusedOptimizer};
 
@@ -34,6 +34,10 @@ pub fn numbers(seed: u64, len: usize) -> Vec<f32> {
 pub fn tensor(seed: u64, shape: [usize; 2]) -> Tensor<2> {
     let data = TensorData::new(numbers(seed, shape[0] * shape[1]), shape);
     Tensor::from_data(data, &device().without_autodiff())
+}
+
+pub fn narrow(tensor: Tensor<2>) -> Tensor<2> {
+    Tensor::from_data(tensor.to_data(), (&tensor.device(), DType::F16))
 }
 
 pub fn param(tensor: Tensor<2>) -> Param<Tensor<2>> {
