@@ -21,5 +21,5 @@ fn upper_noise(noise: vec4u) -> vec4u {
 }
 
 fn lower_noise(noise: vec4u) -> vec4u {
-    return noise & vec4(0xffffu);
+    return (noise ^ upper_noise(noise)) & vec4(0xffffu);
 }

@@ -54,8 +54,8 @@ fn update(
             }
 
             let grad_bits = widen_grads(stored_grads);
-            moves = live & is_finite(grad_bits);
-            non_finite += count_lanes(live & !moves);
+            non_finite += count_lanes(live & !is_finite(grad_bits));
+            moves = live & is_finite(grad_bits) & is_finite(widen_weights(stored_weights));
             let raw_grad = bitcast<vec4f>(select(vec4(0u), grad_bits, moves));
             let grad = within(raw_grad * prescale * step.grad_scale, grad_limit);
             x = apply_rule(step, step.lr * column_rates(chunk, quad), grad, old);

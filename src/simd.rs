@@ -1,7 +1,7 @@
 //! Sixteen elements at a time, on whichever instruction set the CPU has.
 //!
-//! Functions that take vectors are `#[inline(always)]`, so that they are compiled with
-//! the instruction set of the `dispatch!` that reaches them.
+//! Functions that take vectors are always inlined, so that they are compiled with the instruction
+//! set of the `dispatch!` that reaches them. The large ones are only if `optimized`: see `build.rs`.
 
 use fearless_simd::prelude::*;
 use fearless_simd::{f32x16, i16x16, i32x16, u16x16, u32x8, u32x16};
@@ -16,7 +16,7 @@ pub(crate) enum Order {
     /// As in memory.
     Plain,
     /// The even elements, then the odd ones. Two 16-bit values then part and join by shifts and
-    /// masks instead of shuffles. No f32 or f16 array can be read in this order.
+    /// masks instead of shuffles. Arrays of f32 and f16 always come in the plain order.
     Pairs,
 }
 
@@ -101,13 +101,14 @@ impl<S: Simd> math::Number for f32x16<S> {
     fn magnitude(self) -> Self {
         self.abs()
     }
+    // In this order x86 passes a NaN on, as other CPUs do.
     #[inline(always)]
     fn at_least(self, floor: Self) -> Self {
-        self.max(floor)
+        floor.max(self)
     }
     #[inline(always)]
     fn at_most(self, ceiling: Self) -> Self {
-        self.min(ceiling)
+        ceiling.min(self)
     }
     #[inline(always)]
     fn only_if_less(self, low: Self, high: Self) -> Self {

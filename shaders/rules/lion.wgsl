@@ -9,6 +9,6 @@ fn apply_rule(step: Step, lr: vec4f, grad: vec4f, old: Values) -> Values {
     var x = old;
     let direction = sign(blend(x.first, grad, options.share1));
     x.first = blend(x.first, grad, options.share2);
-    x.weight -= lr * (options.weight_decay * x.weight + direction);
+    x.weight -= lr * within(options.weight_decay * x.weight + direction, HUGE);
     return x;
 }

@@ -15,7 +15,7 @@ fn apply_rule(step: Step, lr: vec4f, raw_grad: vec4f, old: Values) -> Values {
         x.third = blend(x.third, grad, options.share);
         variance = max(variance - x.third * x.third, vec4(0.0));
     }
-    var direction = ratio(grad, sqrt(variance) + options.eps);
+    var direction = within(ratio(grad, sqrt(variance) + options.eps), HUGE);
     if HAS_FIRST {
         x.first = within(options.momentum * x.first + direction, HUGE);
         direction = x.first;

@@ -105,7 +105,6 @@ impl Pair<'_> {
     /// The checksum vouches for the bytes, not for their writer, and a conversion may overflow.
     fn check_values(&self, checkpoint: &Checkpoint, description: &Description) -> Result<()> {
         let converts_weights = matches!(self.source(Array::Weights), Some(Source::FullWeights(_)));
-        let checks_state = self.converts_state() || !self.saved.has(Array::Scales);
         let elements = self.tensor.elements();
         let check_piece = |piece: u64| {
             let start = piece * CHECKED_PIECE;
@@ -114,11 +113,8 @@ impl Pair<'_> {
             if converts_weights {
                 check_weights(description, &span, &checkpoint.full_weights(self.saved, &span))?;
             }
-            if checks_state {
-                let state = checkpoint.state(self.saved, &span);
-                check_state(description, &span, state.each_ref().map(Vec::as_slice))?;
-            }
-            Ok::<_, Error>(())
+            let state = checkpoint.state(self.saved, &span);
+            check_state(description, &span, state.each_ref().map(Vec::as_slice))
         };
         (0..elements.div_ceil(CHECKED_PIECE))
             .into_par_iter()

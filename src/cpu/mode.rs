@@ -24,7 +24,8 @@ pub(super) struct Mode {
     pub order: Order,
 }
 
-/// The modes that have a copy of the loop to themselves, which takes up to half the time.
+/// The modes that have a copy of the loop to themselves, which saves up to half the time.
+/// Only those without an f32 or f16 array may have their lanes in pairs.
 pub(super) const COMMON: [Mode; 8] = [
     Mode::plain(F32, StateFormat::F32),
     Mode::plain(F32, StateFormat::Int8),
@@ -105,10 +106,11 @@ impl Mode {
             .map_or((mode, ANY), |place| (COMMON[place], place))
     }
 
-    /// The bytes that an element takes in each array.
+    /// The bytes that an element takes in each array but the scales.
     #[inline(always)]
     pub fn sizes(&self) -> PerArray<usize> {
         let state = self.state.elementwise().map_or(1, Format::size);
-        PerArray([self.params.size(), self.grads.size(), state, state, 4, 4, 4, 0])
+        let (f32s, scales) = (F32.size(), 0);
+        PerArray([self.params.size(), self.grads.size(), state, state, f32s, f32s, f32s, scales])
     }
 }

@@ -11,12 +11,13 @@ use super::vector::Vector;
 use crate::formats::blocks::Coder;
 use crate::formats::noise::Noise;
 use crate::formats::weights::next_average;
-use crate::layout::PerArray;
+use crate::layout::{Array, PerArray};
 use crate::rules::Kernel;
 use crate::simd::{LANES, Order};
 use crate::{StateFormat, Values};
 
-/// While the results' squares add up to less, no guard would have changed them.
+/// Results whose squares add up to less need no guard. It is under the least that a gradient past
+/// `SQUARABLE` adds to a second moment, which is 1.1e20 at the largest β2.
 const CALM: f32 = 1e20;
 
 /// The elements to update, in arrays that start with the first of them.
@@ -72,6 +73,7 @@ impl<'a, S: Simd, K: Kernel, const PLACE: usize, const CAREFUL: bool>
         match PLACE {
             // Only common modes have another order, and only the careful pass shares their tiles.
             ANY => Mode { order: if CAREFUL { mode.order } else { Order::Plain }, ..mode },
+            // This is evaluated for `ANY` too.
             _ => const { COMMON[PLACE % ANY] },
         }
     }
@@ -103,14 +105,11 @@ impl<'a, S: Simd, K: Kernel, const PLACE: usize, const CAREFUL: bool>
     /// Once for all vectors up to `end`, which lets the compiler drop the loop's checks.
     #[cfg_attr(optimized, inline(always))]
     pub fn check_bounds(&self, end: usize) {
-        let (sizes, arrays) = (Self::fixed(self.mode).sizes().0, &self.tile.arrays.0);
-        let holds = |array: usize| end <= arrays[array].len() / (LANES * sizes[array]);
-        assert!(
-            holds(0)
-                && holds(1)
-                && (!self.has_first() || holds(2))
-                && (!Self::HAS_SECOND || holds(3))
-        );
+        let sizes = Self::fixed(self.mode).sizes();
+        let holds = |array| end <= self.tile.arrays[array].len() / (LANES * sizes[array]);
+        assert!(holds(Array::Weights) && holds(Array::Grads));
+        assert!(!self.has_first() || holds(Array::First));
+        assert!(!Self::HAS_SECOND || holds(Array::Second));
     }
 
     /// The gradients, and the old values.
@@ -162,6 +161,7 @@ impl<'a, S: Simd, K: Kernel, const PLACE: usize, const CAREFUL: bool>
     /// Whether values that were computed without guards are right.
     #[cfg_attr(optimized, inline(always))]
     pub fn is_calm(&self, grad: f32x16<S>, new: Values<f32x16<S>>) -> bool {
+        // Adding -0 compiles to nothing.
         let mut size = if Self::HAS_SECOND { new.second } else { f32x16::splat(grad.simd, -0.0) };
         if self.has_first() {
             size = new.first.mul_add(new.first, size);

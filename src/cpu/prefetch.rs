@@ -1,4 +1,4 @@
-//! Asks for memory before it is needed. This makes a dense step up to a tenth faster, and one
+//! Asks for memory before it is needed, on x86-64. This makes a dense step up to a tenth faster, and one
 //! with a tenth of the rows visible 1.7 times as fast.
 
 use std::ops::Range;

@@ -127,12 +127,13 @@ fn careful<K: Kernel>(
             let (grad, old) = pass.load();
             let mut new = pass.apply(grad, old);
             let live = (bits & vector.elements).simd_eq(bits);
-            let moves = live & grad.is_finite();
+            non_finite += u64::from((live & !grad.is_finite()).to_bitmask().count_ones());
+            let moves = live & grad.is_finite() & old.weight.is_finite();
+            // The average and 8-bit blocks take these in from lanes that do not move, too.
             new.weight = moves.select(new.weight, old.weight);
             new.first = moves.select(new.first, old.first);
             new.second = moves.select(new.second, old.second);
             pass.store(new, Some(live), Some(moves));
-            non_finite += u64::from((live & !moves).to_bitmask().count_ones());
         }
         non_finite
     })

@@ -28,7 +28,7 @@ pub(crate) struct Coder {
     root_levels: [[u16; LANES]; VECTORS],
     /// For each vector, four magnitudes among which is its largest: signed values, then roots.
     peaks: [[[f32; 4]; VECTORS]; 2],
-    /// For each block, the factor for signed values, and the roots' bottom.
+    /// From each block's old scales after `open`, and from its new ones in `finish`.
     factors: [f32; BLOCKS],
     bottoms: [u16; BLOCKS],
 }

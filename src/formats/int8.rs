@@ -36,8 +36,8 @@ const fn power_of_two(exponent: i32) -> f32 {
 #[inline(always)]
 pub(crate) fn scales(first_peak: f32, root_peak: f32, holds_ratio: bool) -> u32 {
     let peak = first_peak.clamp(MIN_PEAK, if holds_ratio { MAX_RATIO } else { MAX_PEAK });
-    let top = (root_peak.clamp(MIN_PEAK, MAX_ROOT).to_bits() + 0x7_ffff) >> 19;
-    (top << 20) | ((peak.to_bits() + 0x7ff) >> 11)
+    let top = root_peak.clamp(MIN_PEAK, MAX_ROOT).to_bits().wrapping_add(0x7_ffff) >> 19;
+    (top << 20) | (peak.to_bits().wrapping_add(0x7ff) >> 11)
 }
 
 #[inline(always)]

@@ -109,8 +109,8 @@ impl Format {
         if self == Self::F16 { f16::widen(stored) } else { bf16::widen(order, stored) }
     }
 
-    /// For a 16-bit format. It saturates at the largest finite value, which without guards only
-    /// holds for values within `HUGE`. `noise` holds uniform 16-bit draws; `None` rounds to nearest.
+    /// For a 16-bit format. It saturates at the largest finite value, though bf16 without guards
+    /// needs values within `HUGE`. `noise` holds uniform 16-bit draws; `None` rounds to nearest.
     #[inline(always)]
     pub(crate) fn narrow<S: Simd>(
         self,

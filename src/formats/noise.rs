@@ -27,7 +27,7 @@ const CURVE: u32 = 0x9e37_79b9;
 ///
 /// Element `i` gets `key + slope·i + CURVE·i²`. The key makes each draw uniform and new in every
 /// step, the slope makes any two independent, and the curve keeps neighbours apart whatever the
-/// slope is. Moving on takes two additions, where a hash would take a third of the loop's time.
+/// slope is. Moving on takes two additions, where a hash would need a multiplication and more.
 #[derive(Clone, Copy)]
 pub(crate) struct Noise<S: Simd> {
     now: u32x16<S>,
@@ -72,9 +72,10 @@ impl<S: Simd> Draw<S> {
         self.0 >> 16
     }
 
-    /// For the 8-bit first moment, whose error multiplies that of the root.
+    /// For the 8-bit first moment, whose error multiplies that of the root. The low bits alone
+    /// would repeat down a column whose stride is a power of two.
     #[inline(always)]
     pub fn lower(self) -> u32x16<S> {
-        self.0 & 0xffff
+        (self.0 ^ self.upper()) & 0xffff
     }
 }

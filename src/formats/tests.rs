@@ -5,8 +5,9 @@ use fearless_simd::{Level, dispatch, f32x16, u8x16, u16x16, u32x16};
 
 use super::Format::{self, Bf16, F16};
 use super::int8;
+use super::noise::{Noise, noise_key};
 use crate::rules::math::Guards;
-use crate::simd::Order;
+use crate::simd::{LANES, Order};
 
 // The codecs, for one value. The tests of `simd` show that other lanes and orders agree.
 
@@ -120,5 +121,44 @@ fn the_mean_over_all_noise_is_the_value() {
         assert_unbiased(root, root * 1e-6, |noise| {
             decode_root(encode_root(root, scales, noise), scales)
         });
+    }
+}
+
+#[test]
+fn the_draws_of_two_elements_are_unrelated() {
+    const STEPS: u32 = 20_000;
+    // Element 0, and others at the distances that a matrix's columns have.
+    let elements = [
+        0,
+        1,
+        2,
+        3,
+        32,
+        768,
+        1024,
+        3072,
+        4096,
+        1 << 13,
+        1 << 14,
+        1 << 15,
+        1 << 16,
+        3 << 16,
+        1 << 20,
+        1 << 24,
+    ];
+    let mut correlations = [[0.0; LANES]; 2];
+    dispatch!(Level::new(), simd => for count in 0..STEPS {
+        let draw = Noise::new(noise_key(0, 0, count), u32x16::load_array(simd, elements)).draw();
+        for (sums, draws) in correlations.iter_mut().zip([draw.upper(), draw.lower()]) {
+            let centred = draws.map(|draw| f64::from(draw) / 65535.0 - 0.5);
+            for (sum, other) in sums.iter_mut().zip(centred) {
+                *sum += centred[0] * other * 12.0 / f64::from(STEPS);
+            }
+        }
+    });
+    let deviation = f64::from(STEPS).sqrt().recip();
+    for [own, others @ ..] in correlations {
+        assert!((own - 1.0).abs() < 4.0 * deviation, "{own}");
+        assert!(others.iter().all(|other| other.abs() < 4.0 * deviation), "{others:?}");
     }
 }

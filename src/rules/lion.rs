@@ -1,6 +1,6 @@
 use serde::{Deserialize, Serialize};
 
-use super::math::{Number, blend};
+use super::math::{HUGE, Number, blend};
 use super::{Kernel, Options, Spec, Step, Values};
 use crate::check::{self, Checked};
 
@@ -62,7 +62,8 @@ impl Kernel for Lion {
             (blend(x.first, grad, share1), grad.constant(0.0), grad.constant(1.0));
         let direction = one.only_if_less(zero, lead) - one.only_if_less(lead, zero);
         x.first = blend(x.first, grad, share2);
-        x.weight = x.weight.add_product(-lr, direction.add_scaled(x.weight, weight_decay));
+        let direction = step.guards.within(direction.add_scaled(x.weight, weight_decay), HUGE);
+        x.weight = x.weight.add_product(-lr, direction);
         x
     }
 }

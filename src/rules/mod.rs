@@ -104,7 +104,8 @@ pub(crate) trait Kernel {
     /// Whether some options do without the first.
     const OPTIONAL_FIRST: bool = false;
 
-    /// With the guards off, a gradient that is not finite must show in one of the results.
+    /// With the guards off, a gradient that is not finite, and any value that a guard would have
+    /// changed, must make one of the results NaN or larger than 1e10.
     fn apply<N: Number>(step: &Step<N::Scalar>, lr: N, grad: N, old: Values<N>) -> Values<N>;
 }
 

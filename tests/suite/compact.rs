@@ -186,6 +186,33 @@ fn the_kernel_rounds_the_master_copy_and_follows_an_overwritten_weight() {
 }
 
 #[test]
+fn a_weight_that_is_not_finite_stays_and_leaves_its_block_alone() {
+    use crate::buffers::{download, upload};
+
+    let group =
+        Group::new(Adam::default()).precision(Precision { state: StateFormat::Int8, ..F32 });
+    let mut description = Description::new(group);
+    let id = description.add_tensor(Tensor::new("w", [32]).storage(Storage::Borrowed));
+    let gpu = crate::support::gpu();
+    let mut on_gpu = GpuOptimizer::new(gpu, description.clone()).unwrap();
+    let mut on_cpu = CpuOptimizer::new(description).unwrap();
+    let (mut weights, mut grads) = ([1.0_f32; 32], [1.0_f32; 32]);
+    (weights[3], weights[20]) = (f32::NAN, f32::INFINITY);
+    let lent = upload(gpu, &weights);
+    on_gpu.bind_weights(id, lent.clone()).unwrap();
+    on_gpu.bind_grads(id, Some(upload(gpu, &grads))).unwrap();
+    for _ in 0..100 {
+        on_gpu.step().unwrap();
+        on_cpu.step_lent([Lent::new(id).weights(&mut weights).grads(&mut grads)]).unwrap();
+    }
+    for mut weights in [download::<f32>(gpu, &lent), weights.to_vec()] {
+        assert!(weights.remove(20) == f32::INFINITY && weights.remove(3).is_nan());
+        // Exact Adam takes 100 steps of 0.001.
+        assert!(weights.iter().all(|weight| (weight - 0.9).abs() < 0.02), "{weights:?}");
+    }
+}
+
+#[test]
 fn the_main_rules_take_every_state_format() {
     let heavy = Sgd { momentum: 0.9, ..Sgd::default() }.into();
     let named = ["momentum", "adam", "adamw", "lion"].map(|name| Rule::named(name).unwrap());

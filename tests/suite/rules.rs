@@ -102,6 +102,17 @@ on_both! {
         }
     }
 
+    fn a_rate_of_zero_moves_nothing_however_long_the_step(new) {
+        let rms_prop = RmsProp { alpha: 0.0, centered: true, eps: 1e-30, ..RmsProp::default() };
+        let lion = Lion { weight_decay: 2.0, ..Lion::default() };
+        let mut optimizer = new(one_tensor_each(&[rms_prop.into(), lion.into()], &[F32], 2)).unwrap();
+        let ids: Vec<_> = tensors(&optimizer).into_iter().map(|(id, _)| id).collect();
+        ids.iter().for_each(|&id| optimizer.write_weights(id, &[0.5, 3e38]).unwrap());
+        optimizer.set_options(StepOptions { lr_scale: 0.0, ..StepOptions::default() }).unwrap();
+        step_with(&mut optimizer, &[1e9, 1.0]);
+        assert_eq!(optimizer.read_weights(&ids).unwrap(), [[0.5, 3e38]; 2]);
+    }
+
     fn zero_over_zero_moves_nothing(new) {
         let rules = [
             Adam { eps: 0.0, ..Adam::default() }.into(),

@@ -64,6 +64,12 @@ fn a_good_checksum_does_not_excuse_bad_contents() {
         refused(&mut optimizer, &rewritten(&bytes, old.as_bytes(), new.as_bytes()), cause);
     }
 
+    let file = safetensors::SafeTensors::deserialize(&bytes).unwrap();
+    let scales = &file.tensor("scales/odd").unwrap().data()[..4];
+    for (bad, cause) in [(0x7f0f_ffff_u32, "exp_avg["), (0xfe07_f000, "exp_avg_sq[")] {
+        refused(&mut optimizer, &rewritten(&bytes, scales, &bad.to_le_bytes()), cause);
+    }
+
     let mut wide = trained(CpuOptimizer::new(describe(adamw(MASTER), training())), 3);
     let square = wide.read_state(id(&wide, "odd")).unwrap().arrays["exp_avg_sq"][7];
     for bad in [f32::NAN, -1.0] {
