@@ -4,6 +4,7 @@
 use std::ops::Range;
 
 use super::job::Job;
+use crate::Format;
 use crate::layout::Array;
 
 const CACHE_LINE: usize = 64;
@@ -11,8 +12,11 @@ const CACHE_LINE: usize = 64;
 const RUNS_AHEAD: usize = 4;
 /// How much of such a run is fetched: the hardware foresees the rest, but not the jump to it.
 const RUN_START: usize = 128;
-/// How many vectors ahead of itself the inner loop fetches.
-pub(super) const AHEAD: usize = 32;
+
+/// How many vectors ahead of itself the inner loop fetches. In f32, more costs SGD a tenth.
+pub(super) fn vectors_ahead(weights: Format) -> usize {
+    if weights == Format::F32 { 10 } else { 32 }
+}
 
 /// A job's arrays, as addresses with the bytes per element. They are never dereferenced.
 pub(super) struct Streams {

@@ -8,7 +8,7 @@ use super::job::Job;
 use super::measure;
 use super::mode::Mode;
 use super::pass::Tile;
-use super::prefetch::{AHEAD, Streams};
+use super::prefetch::{Streams, vectors_ahead};
 use super::store::cast_mut;
 use super::sweep::{Live, Pick, Sweeps};
 use super::task::{Particulars, Task, Updater};
@@ -100,7 +100,7 @@ impl Fast {
         // Both come back to a tile, which should then still be in the cache.
         let most = if has_blocks || self.zeroes_grads { TILE } else { job.len };
         // What follows a lone run is needed next. After a small tensor, that is its neighbour.
-        let ahead = if runs.len() == 1 { AHEAD } else { 0 };
+        let ahead = if runs.len() == 1 { vectors_ahead(self.mode.params) } else { 0 };
         let (streams, mut non_finite) = (Streams::new(job, runs), 0);
         for (index, run) in runs.iter().enumerate() {
             streams.fetch_run(runs, index);
