@@ -236,16 +236,21 @@ def compare(
 
 
 def summarise(reports: list[Json], peer_times: list[float]) -> Json:
-    median = statistics.median
-    ours_ms, peer_ms = median(r["median_ms"] for r in reports), median(peer_times)
+    """Each side's best round: a disturbed round is slower, and would flatter the other."""
+    best, peer_ms = min(reports, key=lambda r: r["median_ms"]), min(peer_times)
     ratios = [ms / report["median_ms"] for report, ms in zip(reports, peer_times)]
-    constants = ("device", "params", "dispatches", "bytes_per_param")
-    return {key: reports[0][key] for key in constants} | {
-        "median_ms": ours_ms,
-        "ceiling_share": median(r["ceiling_ms"] / r["median_ms"] for r in reports),
-        "gb_per_s": median(r["gb_per_s"] for r in reports),
+    kept = (
+        "device",
+        "params",
+        "dispatches",
+        "bytes_per_param",
+        "median_ms",
+        "gb_per_s",
+    )
+    return {key: best[key] for key in kept} | {
+        "ceiling_share": min(r["ceiling_ms"] for r in reports) / best["median_ms"],
         "peer_ms": peer_ms,
-        "speedup": peer_ms / ours_ms,
+        "speedup": peer_ms / best["median_ms"],
         "speedup_range": f"{min(ratios):.2f} to {max(ratios):.2f}",
     }
 
