@@ -1,8 +1,8 @@
 #!/usr/bin/env python3
 """Time fusestep beside PyTorch on the same workloads, and print the ratios.
 
-The two sides take turns over several rounds, and every time is a median of the
-rounds' medians. A speed-up above 1 means that fusestep is faster.
+The two sides take turns over several rounds, and every time is the median of
+that side's best round. A speed-up above 1 means that fusestep is faster.
 """
 
 import argparse

@@ -15,6 +15,8 @@ use crate::bench::timing::wall_ms;
 const FEW_ELEMENTS: u64 = 1 << 20;
 /// How many runs of visible elements before its use a run is prefetched.
 const RUNS_AHEAD: usize = 8;
+/// The same within a run.
+const ELEMENTS_AHEAD: usize = 192;
 const CACHE_LINE: usize = 64;
 const PAGE: u64 = 4096;
 /// Arrays start this far apart within a page, so that they use different cache sets.
@@ -69,7 +71,10 @@ impl Kernels {
         let runs = traffic.parts(job_len).map(|job| in_job(job).collect()).collect();
         let job_len = job_len as usize;
         let mut orders = vec![(32, false), (64, false), (256, false), (job_len, false)];
-        orders.extend(traffic.mask.as_ref().map(|_| (job_len, true)));
+        match traffic.mask {
+            Some(_) => orders.push((job_len, true)),
+            None => orders.extend([(32, true), (64, true)]),
+        }
         let threading = if traffic.elements <= FEW_ELEMENTS { &[false, true][..] } else { &[true] };
         let with_orders = |&threaded| {
             orders.iter().map(move |&(tile, prefetches)| Kernel { tile, prefetches, threaded })
@@ -134,10 +139,13 @@ fn sweep(arrays: &mut [(&mut [u8], usize)], runs: &[Range<u32>], tile: usize, pr
     ahead.by_ref().take(RUNS_AHEAD).for_each(|run| prefetch(arrays, run));
     for run in runs {
         ahead.next().into_iter().for_each(|run| prefetch(arrays, run));
-        let [(grads, grad_block), updated @ ..] = arrays else { return };
         let (mut start, run_end) = (run.start as usize, run.end as usize);
         while start < run_end {
             let end = run_end.min(start + tile);
+            if prefetches && end + ELEMENTS_AHEAD <= run_end {
+                prefetch(arrays, &((start + ELEMENTS_AHEAD) as u32..(end + ELEMENTS_AHEAD) as u32));
+            }
+            let [(grads, grad_block), updated @ ..] = arrays else { return };
             let bytes = |block| byte_range(start..end, block);
             let (words, rest) = grads[bytes(*grad_block)].as_chunks();
             key = words.iter().fold(key, |key, word| key ^ u64::from_ne_bytes(*word));
