@@ -1,7 +1,7 @@
 //! Sixteen elements at a time, on whichever instruction set the CPU has.
 //!
 //! Functions that take vectors are always inlined, so that they are compiled with the instruction
-//! set of the `dispatch!` that reaches them. The large ones are only if `optimized`: see `build.rs`.
+//! set of the `dispatch!` that reaches them. For the large ones, `build.rs` has an exception.
 
 use fearless_simd::prelude::*;
 use fearless_simd::{f32x16, i16x16, i32x16, u16x16, u32x8, u32x16};

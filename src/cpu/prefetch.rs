@@ -1,5 +1,5 @@
-//! Asks for memory before it is needed, on x86-64. This makes a dense step up to a tenth faster, and one
-//! with a tenth of the rows visible 1.7 times as fast.
+//! Asks for memory before it is needed, on x86-64. This makes a dense step up to a tenth faster,
+//! and one with a tenth of the rows visible 1.7 times as fast.
 
 use std::ops::Range;
 
