@@ -119,10 +119,8 @@ impl<'a, S: Simd, K: Kernel, const PLACE: usize, const CAREFUL: bool>
         let PerArray([weights, grads, first, second, third, master, ..]) = &self.tile.arrays;
         let zero = f32x16::splat(vector.simd, 0.0);
         let grad = vector.load(mode.grads, mode.order, grads);
-        let weight = match mode.master {
-            true => vector.load_master(mode.params, weights, master),
-            false => vector.load(mode.params, mode.order, weights),
-        };
+        let master = mode.master.then_some(&**master);
+        let weight = vector.load_weights(mode.params, mode.order, weights, master);
         let mut old = Values { weight, first: zero, second: zero, third: zero };
         if let Some(format) = mode.state.elementwise() {
             if self.has_first() {

@@ -6,7 +6,7 @@ use fearless_simd::Level;
 
 use super::job::Job;
 use crate::control::{Decision, Totals};
-use crate::rules::math::{HUGE, Number};
+use crate::rules::math::{Guards, HUGE, Number};
 use crate::rules::{Kernel, Step};
 use crate::{Float, Format, Group, StepOptions, Values};
 
@@ -54,9 +54,7 @@ impl<T: Float> Task<T> {
         let guards = self.step.guards;
         let grad = if self.clips {
             let scaled = grad.times(self.grad_prescale).times(self.grad_scale);
-            scaled
-                .at_least(grad.splat_like(-self.grad_limit))
-                .at_most(grad.splat_like(self.grad_limit))
+            Guards::On.within(scaled, self.grad_limit.into())
         } else {
             guards.within(grad.times(self.grad_scale), HUGE)
         };

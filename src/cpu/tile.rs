@@ -124,23 +124,6 @@ impl Fast {
         }
         non_finite
     }
-
-    fn update_short(
-        &self,
-        job: &mut Job,
-        runs: &[Range<usize>],
-        particulars: Particulars,
-        scratch: &mut Scratch,
-    ) -> u64 {
-        Live::list(runs, &mut scratch.vectors);
-        let mut tile = self.tile(job, 0, particulars);
-        let non_finite =
-            (self.sweeps.careful)(self.level, &self.task, &self.mode, &mut tile, &scratch.vectors);
-        if self.zeroes_grads {
-            job.zero_grads_in(runs);
-        }
-        non_finite
-    }
 }
 
 impl Updater<f32> for Fast {
@@ -173,21 +156,25 @@ impl Updater<f32> for Fast {
         let are_short = runs.len() > 1
             && !job.part.row_len.is_multiple_of(LANES)
             && runs.iter().map(Range::len).sum::<usize>() < runs.len() * SHORT_RUN;
-        match are_short {
-            true => self.update_short(job, runs, particulars, scratch),
-            false => self.update_long(job, runs, particulars, scratch),
+        if !are_short {
+            return self.update_long(job, runs, particulars, scratch);
         }
+        let Self { level, task, mode, sweeps, .. } = self;
+        Live::list(runs, &mut scratch.vectors);
+        let mut tile = self.tile(job, 0, particulars);
+        let non_finite = (sweeps.careful)(*level, task, mode, &mut tile, &scratch.vectors);
+        if self.zeroes_grads {
+            job.zero_grads_in(runs);
+        }
+        non_finite
     }
 
     fn seed_average(&self, job: &mut Job) {
         let PerArray([weights, .., master, average, _]) = &mut job.view;
-        let Mode { params, master: has_master, .. } = self.mode;
+        let master = self.mode.master.then_some(&**master);
         dispatch!(self.level, simd => for index in 0..job.len.div_ceil(LANES) {
             let vector = Vector::<_, true> { simd, index, ahead: 0 };
-            let weight = match has_master {
-                true => vector.load_master(params, weights, master),
-                false => vector.load(params, Order::Plain, weights),
-            };
+            let weight = vector.load_weights(self.mode.params, Order::Plain, weights, master);
             vector.store_wide(average, next_average(vector.wide(average), weight, 0.0), None);
         });
     }

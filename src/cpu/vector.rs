@@ -65,7 +65,14 @@ impl<S: Simd, const CAREFUL: bool> Vector<S, CAREFUL> {
     }
 
     #[cfg_attr(optimized, inline(always))]
-    pub fn load_master(self, format: Format, weights: &[u8], master: &[u8]) -> f32x16<S> {
+    pub fn load_weights(
+        self,
+        format: Format,
+        order: Order,
+        weights: &[u8],
+        master: Option<&[u8]>,
+    ) -> f32x16<S> {
+        let Some(master) = master else { return self.load(format, order, weights) };
         full_weights(format, self.halves(weights), self.wide(master))
     }
 

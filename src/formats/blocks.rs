@@ -20,7 +20,7 @@ pub(crate) struct Moments<S> {
 }
 
 /// Decodes a tile's vectors, and holds new ones until their blocks' scales are known.
-#[derive(Clone, Copy, bytemuck::Zeroable)]
+#[derive(bytemuck::Zeroable)]
 #[repr(C, align(64))]
 pub(crate) struct Coder {
     signed: [[f32; LANES]; VECTORS],
