@@ -1,7 +1,7 @@
 //! Faults give typed errors, limits hold, and optimizers get along with threads and each other.
 
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex};
 use std::{io, thread};
 
 use fusestep::*;
@@ -79,7 +79,10 @@ fn so_is_a_borrowed_one_whose_handlers_stay_the_callers() {
     let scope = gpu.device().push_error_scope(wgpu::ErrorFilter::Validation);
     every_call_reports_the_loss(&gpu);
     assert!(pollster::block_on(scope.pop()).is_none());
-    assert!(told.load(Ordering::SeqCst) && !disturbed.load(Ordering::SeqCst));
+    // wgpu tells of the loss only in a poll that finds the queue empty.
+    gpu.device().poll(wgpu::PollType::wait_indefinitely()).unwrap();
+    assert!(told.load(Ordering::SeqCst));
+    assert!(!disturbed.load(Ordering::SeqCst));
 }
 
 #[test]
@@ -90,15 +93,22 @@ fn a_device_destroyed_by_another_thread_ends_a_run_with_an_error() {
         let (description, id) = describe(Sgd::default(), &[5000]);
         let mut optimizer = GpuOptimizer::new(&gpu, description).unwrap();
         optimizer.step().unwrap();
+        // wgpu's own `destroy` panics while another thread is reading a mapped buffer.
+        let mapping = Arc::new(Mutex::new(()));
+        let saving = mapping.clone();
         let run = thread::spawn(move || -> Result<()> {
             loop {
                 optimizer.write_grads(id, &[1.0; 5000])?;
                 optimizer.step()?;
+                optimizer.wait()?;
+                let _saving = saving.lock().unwrap();
                 optimizer.save_to(io::sink(), Weights::Owned)?;
             }
         });
         thread::sleep(std::time::Duration::from_micros(random.u64(..20_000)));
+        let not_saving = mapping.lock().unwrap();
         gpu.device().destroy();
+        drop(not_saving);
         let _ = gpu.device().poll(wgpu::PollType::wait_indefinitely());
         assert_lost(run.join().unwrap());
     }
