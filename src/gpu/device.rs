@@ -54,13 +54,8 @@ impl Gpu {
             power_preference: wgpu::PowerPreference::HighPerformance,
             ..Default::default()
         };
-        let adapter = instance().request_adapter(&options).await.map_err(|error| {
-            Error::NoDevice(if cfg!(target_family = "wasm") {
-                "WebGPU needs a browser that has it switched on, a GPU that the browser supports, and a page served from HTTPS or localhost".into()
-            } else {
-                format!("{error}; install a GPU driver, or a software one such as Mesa's lavapipe")
-            })
-        })?;
+        let adapter = instance().request_adapter(&options).await;
+        let adapter = adapter.map_err(|_| Error::NoDevice(Self::why_no_hardware()))?;
         Self::from_adapter(&adapter).await
     }
 

@@ -4,6 +4,7 @@ mod copy;
 mod device;
 mod faults;
 mod guest;
+mod missing;
 mod pipelines;
 mod plan;
 mod range;

@@ -149,9 +149,9 @@ pub fn in_own_process(setup: &str) -> bool {
 #[test]
 #[cfg(target_os = "linux")]
 fn no_device_is_an_error() {
-    // Linux has no Metal.
-    if in_own_process("export WGPU_BACKEND=metal") {
-        assert!(matches!(Gpu::open(), Err(Error::NoDevice(_))));
+    if in_own_process("export WGPU_BACKEND=vulkan VK_DRIVER_FILES=/none VK_ICD_FILENAMES=/none") {
+        let Err(Error::NoDevice(cause)) = Gpu::open() else { panic!("a device opened") };
+        assert!(cause.contains("loader is there, but a GPU's Vulkan driver is missing"), "{cause}");
     }
 }
 

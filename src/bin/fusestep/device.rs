@@ -1,7 +1,7 @@
 //! Choosing, opening and listing devices.
 
 use std::fmt;
-use std::io::Write;
+use std::io::{self, Write};
 use std::str::FromStr;
 
 use anyhow::{Context, Result, ensure};
@@ -58,22 +58,31 @@ impl Choice {
             match self {
                 Self::Gpu => info.kind == Kind::Gpu,
                 Self::Software => info.kind == Kind::Software,
-                Self::Named(name) => info.device.to_lowercase().contains(&name.to_lowercase()),
+                Self::Named(name) => {
+                    let name = name.to_lowercase();
+                    info.device.to_lowercase().contains(&name) || info.pci == Some(name)
+                }
                 Self::Auto | Self::Cpu => true,
             }
         };
         pollster::block_on(Gpu::adapters()).into_iter().find(matches).with_context(|| {
+            let why = Gpu::why_no_hardware;
             let wanted = match self {
-                Self::Gpu => "hardware GPU".into(),
+                Self::Gpu => format!("hardware GPU: {}", why()),
                 Self::Software => "software adapter, such as Mesa's lavapipe".into(),
-                Self::Named(name) => format!("adapter with {name:?} in its name"),
-                Self::Auto | Self::Cpu => "adapter, not even a software one".into(),
+                Self::Named(name) => format!("adapter with {name:?} as its PCI address or in its name"),
+                Self::Auto | Self::Cpu => format!("adapter, not even a software one: {}", why()),
             };
             format!(
-                "found no {wanted}; `fusestep devices` lists what is there, and `--device cpu` needs no driver"
+                "found no {wanted}. `fusestep devices` lists what is there, and `--device cpu` needs no driver"
             )
         })
     }
+}
+
+/// Says on stderr why there is no hardware GPU, so that the output stays fit for programs.
+pub fn explain_missing_hardware() -> Result<()> {
+    Ok(writeln!(io::stderr(), "Found no hardware GPU: {}.", Gpu::why_no_hardware())?)
 }
 
 /// An open device.
@@ -89,6 +98,7 @@ impl Device {
             Self::Cpu => Info {
                 device: "cpu".into(),
                 kind: Kind::Cpu,
+                pci: None,
                 driver: format!(
                     "{}, rayon threads: {}",
                     std::env::consts::ARCH,
@@ -122,6 +132,8 @@ pub struct Info {
     pub device: String,
     kind: Kind,
     driver: String,
+    /// The card's address, such as `0000:3b:00.0`, which tells equal cards apart.
+    pci: Option<String>,
 }
 
 impl Info {
@@ -131,15 +143,17 @@ impl Info {
             device: name.clone(),
             kind: if *device_type == wgpu::DeviceType::Cpu { Kind::Software } else { Kind::Gpu },
             driver: format!("{backend:?}, {}", format!("{driver} {driver_info}").trim()),
+            pci: Some(adapter.device_pci_bus_id.clone()).filter(|address| !address.is_empty()),
         }
     }
 }
 
 impl fmt::Display for Info {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { device, kind, driver } = self;
+        let Self { device, kind, driver, pci } = self;
+        let place = pci.as_ref().map(|address| format!(" at {address}")).unwrap_or_default();
         match kind {
-            Kind::Gpu => write!(out, "gpu: {device} ({driver})"),
+            Kind::Gpu => write!(out, "gpu: {device}{place} ({driver})"),
             Kind::Software => write!(out, "software: {device} ({driver})"),
             Kind::Cpu => write!(out, "cpu: the CPU path ({driver})"),
         }
@@ -155,10 +169,13 @@ pub struct Arguments {
 
 pub fn list(arguments: &Arguments, out: &mut impl Write) -> Result<()> {
     let adapters = pollster::block_on(Gpu::adapters());
-    let infos = adapters.iter().map(|adapter| Info::of(&adapter.get_info()));
-    for info in infos.chain([Device::Cpu.info()]) {
+    let infos: Vec<_> = adapters.iter().map(|adapter| Info::of(&adapter.get_info())).collect();
+    for info in infos.iter().chain([&Device::Cpu.info()]) {
         let line = if arguments.json { serde_json::to_string(&info)? } else { info.to_string() };
         writeln!(out, "{line}")?;
+    }
+    if infos.iter().all(|info| info.kind != Kind::Gpu) {
+        explain_missing_hardware()?;
     }
     Ok(())
 }

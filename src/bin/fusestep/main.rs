@@ -17,7 +17,7 @@ use fusestep::Rule;
 #[derive(Parser)]
 #[command(version, after_help = "Exit status: 0 success, 1 a mismatch, 2 unusable input.")]
 struct Arguments {
-    /// `auto`, `gpu`, `software`, `cpu`, or part of an adapter's name
+    /// `auto`, `gpu`, `software`, `cpu`, part of an adapter's name, or its PCI address
     #[arg(long, global = true, default_value = "auto")]
     device: device::Choice,
     #[command(subcommand)]
