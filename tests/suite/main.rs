@@ -1,5 +1,7 @@
 //! All integration tests, one module per promise.
 
+#[cfg(feature = "cli")]
+mod bench;
 mod borrowing;
 mod buffers;
 mod checkpoints;

@@ -8,7 +8,7 @@ use fusestep::{AdamW, Momentum, Sgd, limits};
 use fusestep::{Format, Group, KernelShape, LossScale, Precision, Rule, StateFormat, StepOptions};
 
 use super::case::{Case, Mode};
-use super::model;
+use super::model_file;
 use super::workload::Workload;
 use crate::rule_parser;
 
@@ -20,11 +20,12 @@ pub struct Arguments {
     /// Rules, separated by commas [default: sgd,momentum,adamw]
     #[arg(long, value_delimiter = ',', value_parser = rule_parser())]
     rule: Vec<Rule>,
-    /// COUNTxELEMENTS, gpt2, resnet18 or minilm. Commas mix them into one workload; repeat the
-    /// option for several workloads
+    /// COUNTxELEMENTS, COUNTxROWSxCOLUMNS, gpt2, resnet18 or minilm. Commas mix them into one
+    /// workload; repeat the option for several workloads
     #[arg(long, value_name = "LIST")]
     tensors: Vec<Workload>,
-    /// Tensors as large as the float tensors of a safetensors file
+    /// The shapes of the float tensors in a safetensors file, a sharded model's index, or the
+    /// folder that holds one
     #[arg(long, value_name = "FILE")]
     model: Vec<PathBuf>,
     /// Leave out workloads with more parameters than this
@@ -36,8 +37,11 @@ pub struct Arguments {
     /// Print one JSON object per case
     #[arg(long)]
     pub json: bool,
+    /// Print each workload's shapes as JSON, and time nothing
+    #[arg(long, conflicts_with_all = ["chart", "tune"])]
+    pub list: bool,
     /// Draw throughput against size, as SVG
-    #[arg(long, value_name = "FILE")]
+    #[arg(long, value_name = "FILE.svg")]
     pub chart: Option<PathBuf>,
     /// Every rule and format, with and without clipping, at many sizes; the worst shares first
     #[arg(long)]
@@ -103,7 +107,7 @@ impl Arguments {
     pub fn workloads(&self) -> Result<Vec<Workload>> {
         let mut workloads = self.tensors.clone();
         for path in &self.model {
-            workloads.push(model::read(path).with_context(|| format!("model {path:?}"))?);
+            workloads.push(model_file::read(path).with_context(|| format!("model {path:?}"))?);
         }
         if workloads.is_empty() {
             let defaults: &[&str] = if self.all || self.chart.is_some() {

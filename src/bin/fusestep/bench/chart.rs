@@ -1,6 +1,8 @@
 //! Draws throughput against size, with the ceiling.
 
-use anyhow::Result;
+use std::path::Path;
+
+use anyhow::{Result, ensure};
 use plotters::element::DashedPathElement;
 use plotters::prelude::*;
 
@@ -19,12 +21,25 @@ const COLOURS: [RGBColor; 7] = [
 ];
 const FONT: &str = "sans-serif";
 
+/// Refuses a path that cannot take the chart, before any time is spent on it.
+pub fn check_path(path: &Path) -> Result<()> {
+    let folder = path.parent().filter(|folder| *folder != Path::new(""));
+    ensure!(folder.is_none_or(Path::is_dir), "the folder for the chart {path:?} is missing");
+    ensure!(!path.is_dir(), "the chart {path:?} is a folder; name a file");
+    ensure!(
+        path.extension().is_none_or(|extension| extension.eq_ignore_ascii_case("svg")),
+        "charts are drawn only as SVG, so name this one {:?}",
+        path.with_extension("svg")
+    );
+    Ok(())
+}
+
 fn step(record: &Record) -> (f64, f64) {
-    (record.params as f64, record.params_per_s)
+    (record.case.workload.params() as f64, record.params_per_s)
 }
 
 fn ceiling(record: &Record) -> (f64, f64) {
-    (record.params as f64, record.params_per_s / record.ceiling_share)
+    (step(record).0, record.params_per_s / record.ceiling_share)
 }
 
 /// An axis around `values`, which is `margin` times wider at each end.
@@ -77,7 +92,7 @@ fn plot(records: &[Record], backend: SVGBackend) -> Result<()> {
     let rules = shown.chunk_by(|a, b| a.case.rule() == b.case.rule());
     for (series, colour) in rules.zip(COLOURS.into_iter().cycle()) {
         let mut series = series.to_vec();
-        series.sort_by_key(|record| record.params);
+        series.sort_by_key(|record| record.case.workload.params());
         let ceilings: Vec<_> = series.iter().copied().map(ceiling).collect();
         chart.draw_series(ceilings.iter().map(|&point| Circle::new(point, 3, colour)))?;
         chart.draw_series(DashedLineSeries::new(ceilings, 6, 4, colour.into()))?;

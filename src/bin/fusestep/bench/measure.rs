@@ -9,7 +9,7 @@ use serde::Serialize;
 use super::case::{Case, shape_name};
 use super::ceiling::{self, Ceiling, Traffic};
 use super::timing::{self, Timestamps, wall_ms};
-use super::workload::{Mask, zeros};
+use super::workload::{Listing, Mask, zeros};
 use crate::Mismatch;
 use crate::device::{Device, Info};
 
@@ -23,11 +23,11 @@ pub struct Record<'a> {
     pub case: Case<'a>,
     rule: &'static str,
     mode: String,
-    tensors: &'a str,
+    #[serde(flatten)]
+    workload: Listing<'a>,
     #[serde(flatten)]
     pub device: Info,
     shape: Option<String>,
-    pub params: u64,
     pub median_ms: f64,
     pub quartiles_ms: [f64; 2],
     samples: usize,
@@ -41,7 +41,6 @@ pub struct Record<'a> {
     pub copy_gb_per_s: f64,
     pub dispatches: usize,
     pub bytes_per_param: f64,
-    sizes: &'a [(u64, u64)],
 }
 
 #[derive(Clone, Copy)]
@@ -200,10 +199,9 @@ impl<'a> Bench<'a> {
             case: *case,
             rule: case.rule(),
             mode: case.features(),
-            tensors: &case.workload.name,
+            workload: case.workload.listing(),
             device: device.info(),
             shape: case.shape.map(shape_name),
-            params,
             median_ms,
             quartiles_ms: [0.25, 0.75].map(|share| step.quantile(share)),
             samples: step.count(),
@@ -218,7 +216,6 @@ impl<'a> Bench<'a> {
             copy_gb_per_s,
             dispatches: optimizer.count_dispatches()?,
             bytes_per_param: optimizer.held_bytes() as f64 / params as f64,
-            sizes: &case.workload.sizes,
         })
     }
 }

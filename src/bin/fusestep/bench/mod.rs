@@ -5,32 +5,37 @@ mod case;
 mod ceiling;
 mod chart;
 mod measure;
-mod model;
+mod model_file;
+mod models;
 mod table;
 mod timing;
 mod workload;
 
 use std::io::{self, Write};
-use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 use fusestep::KernelShape;
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
-use crate::device::{Choice, Device};
+use crate::device::{self, Choice, Device};
 pub use arguments::Arguments;
 use measure::{Bench, Record};
 use table::Table;
 
 pub fn run(arguments: &Arguments, choice: &Choice, out: &mut impl Write) -> Result<()> {
     let workloads = arguments.workloads()?;
-    if let Some(path) = &arguments.chart {
-        let folder = path.parent().filter(|folder| *folder != Path::new(""));
-        ensure!(folder.is_none_or(Path::is_dir), "the folder for the chart {path:?} is missing");
-        ensure!(!path.is_dir(), "the chart {path:?} is a folder; name a file");
+    if arguments.list {
+        for workload in &workloads {
+            writeln!(out, "{}", serde_json::to_string(&workload.listing())?)?;
+        }
+        return Ok(());
     }
+    arguments.chart.as_deref().map(chart::check_path).transpose()?;
     let device = choice.open_for_speed()?;
     let cases = arguments.cases(&workloads, &shapes(arguments, &device)?)?;
+    if matches!((choice, &device), (Choice::Auto, Device::Cpu)) {
+        device::explain_missing_hardware()?;
+    }
     if cfg!(debug_assertions) {
         writeln!(io::stderr(), "This is a debug build. For real figures, build with --release.")?;
     }

@@ -11,7 +11,7 @@ use super::measure::Record;
 type Figure = (&'static str, bool, fn(&Record) -> String);
 
 const FIGURES: [Figure; 10] = [
-    ("params", false, |record| with_prefix(record.params as f64)),
+    ("params", false, |record| with_prefix(record.case.workload.params() as f64)),
     ("step ms", false, |record| digits(record.median_ms)),
     ("spread", false, |record| {
         let [low, high] = record.quartiles_ms;

@@ -1,20 +1,29 @@
-//! The tensors to time: their sizes, and their rows.
+//! The tensors to time: their shapes, and which of their rows are visible.
 
 use std::str::FromStr;
 
 use anyhow::{Context, Result, ensure};
 use fusestep::{Tensor, limits};
 
-use super::model;
+use super::models;
 
-/// A list of tensor sizes, within the library's limits.
+/// A list of tensor shapes, within the library's limits.
 #[derive(Clone, Debug)]
 pub struct Workload {
     pub name: String,
-    /// Runs of equal tensors, as count and elements.
-    pub sizes: Vec<(u64, u64)>,
+    /// Runs of equal tensors, as their count and their dimensions.
+    shapes: Vec<(u64, Vec<u64>)>,
     pub row_len: Option<u64>,
     pub active_rows: Option<f64>,
+}
+
+/// What `--json` says about a workload.
+#[derive(serde::Serialize)]
+pub struct Listing<'a> {
+    tensors: &'a str,
+    params: u64,
+    sizes: Vec<(u64, u64)>,
+    shapes: &'a [(u64, Vec<u64>)],
 }
 
 impl FromStr for Workload {
@@ -22,25 +31,38 @@ impl FromStr for Workload {
 
     fn from_str(list: &str) -> Result<Self> {
         let counted = |part: &str| {
-            let (count, elements) = part.split_once('x')?;
-            Some(vec![(count.parse().ok()?, elements.parse().ok()?)])
+            let numbers = part.split(['x', '×']).map(|number| number.trim().parse().ok());
+            let numbers: Vec<u64> = numbers.collect::<Option<_>>()?;
+            (numbers.len() > 1).then(|| (numbers[0], numbers[1..].to_vec()))
         };
-        let mut sizes = Vec::new();
-        for part in list.split(',') {
-            sizes.extend(model::built_in(part).or_else(|| counted(part)).with_context(|| {
-                format!("{part:?} is not gpt2, resnet18, minilm or COUNTxELEMENTS, like 1000x1024")
-            })?);
+        let mut shapes = Vec::new();
+        for part in list.to_lowercase().split(',').map(str::trim) {
+            match models::built_in(part) {
+                Some(model) => shapes.extend(model.into_iter().map(|shape| (1, shape))),
+                None => shapes.push(counted(part).with_context(|| {
+                    format!(
+                        "{part:?} is not gpt2, resnet18, minilm, COUNTxELEMENTS like 1000x1024, or COUNTxROWSxCOLUMNS like 60x512x768"
+                    )
+                })?),
+            }
         }
-        Self::new(list.into(), sizes)
+        Self::new(list.into(), shapes)
     }
+}
+
+fn elements(shape: &[u64]) -> u64 {
+    shape.iter().copied().fold(1, u64::saturating_mul)
 }
 
 impl Workload {
     /// Checks the limits first, since even the list of too many tensors would not fit in memory.
-    pub fn new(name: String, sizes: Vec<(u64, u64)>) -> Result<Self> {
-        let workload = Self { name, sizes, row_len: None, active_rows: None };
+    pub fn new(name: String, mut shapes: Vec<(u64, Vec<u64>)>) -> Result<Self> {
+        shapes.retain(|&(count, _)| count > 0);
+        let dimensions = shapes.iter().map(|(_, shape)| shape.len() as u64).max().unwrap_or(0);
+        let workload = Self { name, shapes, row_len: None, active_rows: None };
         for (size, what, limit) in [
             (workload.count(), "tensors", limits::MAX_TENSORS),
+            (dimensions, "dimensions", limits::MAX_DIMENSIONS),
             (workload.largest(), "elements in one tensor", limits::MAX_TENSOR_ELEMENTS),
             (workload.params(), "parameters", limits::MAX_ELEMENTS),
         ] {
@@ -50,33 +72,42 @@ impl Workload {
         Ok(workload)
     }
 
-    /// The same tensors, each rounded up to whole rows.
+    /// The same tensors as matrices, each rounded up to whole rows.
     pub fn in_rows(mut self, row_len: u64, active_rows: Option<f64>) -> Result<Self> {
-        for (_, elements) in &mut self.sizes {
-            *elements = elements.next_multiple_of(row_len);
+        for (_, shape) in &mut self.shapes {
+            *shape = vec![elements(shape).div_ceil(row_len), row_len];
         }
-        Ok(Self { row_len: Some(row_len), active_rows, ..Self::new(self.name, self.sizes)? })
+        Ok(Self { row_len: Some(row_len), active_rows, ..Self::new(self.name, self.shapes)? })
+    }
+
+    /// Runs of equal tensors, as their count and their elements.
+    fn sizes(&self) -> impl Iterator<Item = (u64, u64)> {
+        self.shapes.iter().map(|(count, shape)| (*count, elements(shape)))
     }
 
     pub fn count(&self) -> u64 {
-        self.sizes.iter().map(|&(count, _)| count).fold(0, u64::saturating_add)
+        self.sizes().map(|(count, _)| count).fold(0, u64::saturating_add)
     }
 
     pub fn largest(&self) -> u64 {
-        self.sizes.iter().map(|&(_, elements)| elements).max().unwrap_or(0)
+        self.sizes().map(|(_, elements)| elements).max().unwrap_or(0)
     }
 
     pub fn params(&self) -> u64 {
-        let runs = self.sizes.iter().map(|&(count, elements)| count.saturating_mul(elements));
+        let runs = self.sizes().map(|(count, elements)| count.saturating_mul(elements));
         runs.fold(0, u64::saturating_add)
     }
 
+    pub fn listing(&self) -> Listing<'_> {
+        let (params, sizes) = (self.params(), self.sizes().collect());
+        Listing { tensors: &self.name, params, sizes, shapes: &self.shapes }
+    }
+
     pub fn tensors(&self) -> impl Iterator<Item = Tensor> {
-        let each =
-            self.sizes.iter().flat_map(|&(count, elements)| (0..count).map(move |_| elements));
-        each.enumerate().map(|(index, elements)| match self.row_len {
-            Some(len) => Tensor::new(index.to_string(), [(elements / len) as usize, len as usize]),
-            None => Tensor::new(index.to_string(), [elements as usize]),
+        let each = self.shapes.iter().flat_map(|(count, shape)| (0..*count).map(move |_| shape));
+        each.enumerate().map(|(index, shape)| {
+            let shape: Vec<_> = shape.iter().map(|&size| size as usize).collect();
+            Tensor::new(index.to_string(), shape)
         })
     }
 
