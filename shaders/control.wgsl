@@ -16,6 +16,7 @@ struct Status {
     unscale: f32,
     lr_factor: f32,
     lr: f32,
+    schedule_steps: u32,
     // Gradients are multiplied by both: the factor that clips a huge norm would underflow.
     grad_prescale: f32,
     grad_scale: f32,
@@ -45,7 +46,7 @@ struct Step {
 struct Control {
     status: Status,
     // A field, because the GLSL that naga writes drops size attributes.
-    padding: array<u32, 3>,
+    padding: array<u32, 2>,
     steps: array<Step>,
 }
 

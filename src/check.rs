@@ -10,7 +10,7 @@ pub(crate) struct Problem {
     problem: String,
 }
 
-pub(crate) type Checked = Result<(), Problem>;
+pub(crate) type Checked<T = ()> = Result<T, Problem>;
 
 impl Problem {
     /// `owner` says whose option it is.

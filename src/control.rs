@@ -26,6 +26,8 @@ pub struct Status {
     pub unscale: f32,
     pub lr_factor: f32,
     pub lr: f32,
+    /// Steps applied since the schedule last started.
+    pub schedule_steps: u32,
 }
 
 /// Sums over all gradients, as they are stored.
@@ -70,7 +72,7 @@ impl Status {
             options.max_grad_norm.map_or(1.0, |max| (max / (root * unscale + 1e-6)).min(1.0));
         let scale = unscale * clip;
         let grad_prescale = if scale < 1e-30 { 2f64.powi(-64) } else { 1.0 };
-        let lr_factor = options.lr_scale * options.schedule.factor(self.applied_steps);
+        let lr_factor = options.lr_scale * options.schedule.factor(self.schedule_steps);
 
         self.earlier_non_finite = self.earlier_non_finite.saturating_add(self.non_finite);
         self.non_finite = saturate(totals.non_finite);
@@ -85,6 +87,7 @@ impl Status {
         self.lr_factor = lr_factor as f32;
         self.lr = (lr * lr_factor) as f32;
         self.applied_steps = self.applied_steps.saturating_add((!skip).into());
+        self.schedule_steps = self.schedule_steps.saturating_add((!skip).into());
         self.skipped_steps = self.skipped_steps.saturating_add(skip.into());
         self.adjust_loss_scale(options, skip);
         Decision { skip, lr_factor, grad_prescale, grad_scale: scale / grad_prescale }

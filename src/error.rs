@@ -3,7 +3,8 @@
 /// A result with this crate's [`Error`].
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
-/// Why a call failed. Unless the device itself failed, the call changed nothing.
+/// Why a call failed. Unless the device itself failed or the error is
+/// [`HalfLoaded`](Self::HalfLoaded), the call changed nothing.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
@@ -114,6 +115,10 @@ pub enum Error {
         /// How the two differ, and how to mend it.
         problem: String,
     },
+    /// A file was rewritten or became unreadable in the middle of a load, after it had passed
+    /// every check. The optimizer refuses to step or save until a load succeeds.
+    #[error("the optimizer holds only part of a checkpoint, and needs a whole load: {0}")]
+    HalfLoaded(String),
     /// A replay case that cannot be used.
     #[error("unusable case: {0}")]
     InvalidCase(String),

@@ -12,11 +12,25 @@ use crate::{Description, Error, Group, GroupId, Report, Result, Rule, StepOption
 pub const FRESH_ROW: u32 = u32::MAX;
 
 /// What every backend steps by.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct Setup {
     pub(crate) description: Description,
     pub(crate) frozen: Vec<bool>,
     pub(crate) column_rates: Vec<Option<Vec<f32>>>,
+    /// The converter's notes in the last checkpoint loaded, which the next save passes on.
+    pub(crate) origin: Option<serde_json::Value>,
+    /// Whether a load has written some arrays, but not all.
+    pub(crate) half_loaded: bool,
+}
+
+impl Setup {
+    /// Every step and every save goes through this, so that a mix of two runs goes no further.
+    pub(crate) fn whole(&self) -> Result<&Self> {
+        match self.half_loaded {
+            false => Ok(self),
+            true => Err(Error::HalfLoaded("the last load failed midway".into())),
+        }
+    }
 }
 
 /// What a backend may have cached from a [`Setup`] that has since changed.
@@ -77,8 +91,13 @@ impl<B: Backend> Optimizer<B> {
     /// `backend` holds zeroed arrays for the checked `description`.
     pub(crate) fn start(description: Description, backend: B) -> Result<Self> {
         let tensors = description.tensors.len();
-        let setup =
-            Setup { description, frozen: vec![false; tensors], column_rates: vec![None; tensors] };
+        let setup = Setup {
+            description,
+            frozen: vec![false; tensors],
+            column_rates: vec![None; tensors],
+            origin: None,
+            half_loaded: false,
+        };
         let mut optimizer = Self { setup, backend };
         let Self { setup: Setup { description, .. }, backend } = &mut optimizer;
         backend.write_status(&Status::new(&description.options))?;
@@ -107,7 +126,7 @@ impl<B: Backend> Optimizer<B> {
     /// Updates every tensor that has a gradient. On a GPU this submits the work and returns,
     /// waiting only when the device is many steps behind.
     pub fn step(&mut self) -> Result<()> {
-        self.backend.step(&self.setup)
+        self.backend.step(self.setup.whole()?)
     }
 
     /// Waits until all submitted steps are done.
@@ -166,12 +185,24 @@ impl<B: Backend> Optimizer<B> {
 
     /// Changes the step options from the next step on. The average cannot be switched on or off,
     /// and the loss scale keeps its kind and starting value.
+    ///
+    /// Another schedule takes over at the present position, and is refused if it is over by then:
+    /// call [`restart_schedule`](Self::restart_schedule) first. To know that, a change of schedule
+    /// waits for the device. A browser cannot, and so does not check.
     pub fn set_options(&mut self, options: StepOptions) -> Result<()> {
         let old = self.setup.description.options;
         options
             .check()
             .and_then(|()| options.check_change_from(&old))
             .map_err(|problem| problem.of("step options"))?;
+        if options.schedule != old.schedule && !cfg!(target_family = "wasm") {
+            let position = block_on(self.backend.read_status())?.schedule_steps;
+            let problem = format_args!(
+                "is already over at step {position}; call `restart_schedule` first to start it afresh"
+            );
+            check::that("schedule", !options.schedule.has_ended(position), problem)
+                .map_err(|problem| problem.of("step options"))?;
+        }
         if options != old {
             self.setup.description.options = options;
             self.backend.changed(Change::Numbers);
@@ -180,6 +211,18 @@ impl<B: Backend> Optimizer<B> {
             self.backend.changed(Change::Work);
         }
         Ok(())
+    }
+
+    /// Makes the next step the first of the schedule. Step counts and state go on as they were.
+    /// It waits for the device, so submit recorded steps first.
+    pub fn restart_schedule(&mut self) -> Result<()> {
+        block_on(self.restart_schedule_async())
+    }
+
+    /// [`restart_schedule`](Self::restart_schedule) without blocking.
+    pub async fn restart_schedule_async(&mut self) -> Result<()> {
+        let status = self.backend.read_status().await?;
+        self.backend.write_status(&Status { schedule_steps: 0, ..status })
     }
 
     /// Leaves a tensor out of the following steps, or takes it back in. A frozen tensor keeps its

@@ -60,6 +60,17 @@ impl Schedule {
         }
     }
 
+    /// Whether nothing is left of the warm-up and the decay after `steps` steps. An exponential
+    /// decay counts as over once it is down to a thousandth.
+    pub(crate) fn has_ended(&self, steps: u32) -> bool {
+        let Some(done) = steps.checked_sub(self.warmup_steps) else { return false };
+        match self.decay {
+            Decay::Constant => self.warmup_steps > 0,
+            Decay::Linear { steps, .. } | Decay::Cosine { steps, .. } => done >= steps,
+            Decay::Exponential { .. } => self.factor(steps) < 1e-3,
+        }
+    }
+
     pub(crate) fn check(&self) -> Checked {
         match self.decay {
             Decay::Constant => Ok(()),

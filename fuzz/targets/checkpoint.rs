@@ -20,8 +20,20 @@ fn resume(bytes: &[u8]) -> Result<()> {
     Reference::new(description.clone())?.load_from(&checkpoint, LoadOptions::default())
 }
 
+/// Gives the file the checksum that its arrays need, without which no mutation would get far.
+fn with_good_checksum(bytes: &[u8]) -> Option<Vec<u8>> {
+    let arrays = safetensors::SafeTensors::deserialize(bytes).ok()?;
+    let stored = arrays.tensor("checksum").ok()?;
+    let start = stored.data().as_ptr().addr() - bytes.as_ptr().addr();
+    let others = arrays.iter().filter(|(key, _)| *key != "checksum");
+    let sums = others.map(|(key, array)| crc32fast::hash(&[array.data(), key.as_bytes()].concat()));
+    let checksum = sums.fold(0, u32::wrapping_add).to_le_bytes();
+    Some([&bytes[..start], &checksum, bytes.get(start + 4..)?].concat())
+}
+
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
-    // Without a matching checksum, no mutation would get past the header.
+    drop(resume(&with_good_checksum(bytes).unwrap_or_default()));
+    // Version 1 has one CRC of all that comes before it.
     let body = &bytes[..bytes.len().saturating_sub(4)];
     drop(resume(&[body, &crc32fast::hash(body).to_le_bytes()].concat()));
 });

@@ -1,28 +1,79 @@
-//! Checkpoints at a path: mapped to be read, and replaced atomically.
+//! Checkpoints at a path.
 
 use std::fs::{self, File};
 use std::io;
+use std::ops::Range;
 use std::path::{Path, PathBuf};
 
-use super::{Checkpoint, LoadOptions, Weights};
+use super::replace::{Replacement, check_regular};
+use super::source::Source;
+use super::{Checkpoint, LoadOptions, Weights, pieces};
 use crate::{Backend, Error, Optimizer, Result};
 
-const PARTIAL_SUFFIX: &str = ".partial";
+/// A file that is read on demand. It is not mapped, because a mapping kills the process when
+/// another program shortens the file.
+struct OpenFile {
+    file: File,
+    path: PathBuf,
+    size: u64,
+}
+
+fn read_failed(path: &Path, cause: io::Error) -> Error {
+    Error::Io { what: format!("read {path:?}"), cause }
+}
+
+impl OpenFile {
+    fn new(path: &Path) -> Result<Self> {
+        let open = || {
+            check_regular(&fs::metadata(path)?)?;
+            let file = File::open(path)?;
+            Ok(Self { size: file.metadata()?.len(), file, path: path.into() })
+        };
+        open().map_err(|cause| read_failed(path, cause))
+    }
+}
+
+impl Source for OpenFile {
+    fn size(&self) -> u64 {
+        self.size
+    }
+
+    fn can_change(&self) -> bool {
+        true
+    }
+
+    fn read<'a>(&'a self, range: Range<u64>, buffer: &'a mut Vec<u8>) -> Result<&'a [u8]> {
+        let len = (range.end - range.start) as usize;
+        buffer.resize(len.max(buffer.len()), 0);
+        match read_exact_at(&self.file, &mut buffer[..len], range.start) {
+            Ok(()) => Ok(&buffer[..len]),
+            Err(cause) if cause.kind() == io::ErrorKind::UnexpectedEof => Err(pieces::changed()),
+            Err(cause) => Err(read_failed(&self.path, cause)),
+        }
+    }
+}
+
+#[cfg(unix)]
+fn read_exact_at(file: &File, buffer: &mut [u8], offset: u64) -> io::Result<()> {
+    std::os::unix::fs::FileExt::read_exact_at(file, buffer, offset)
+}
+
+#[cfg(windows)]
+fn read_exact_at(file: &File, mut buffer: &mut [u8], mut offset: u64) -> io::Result<()> {
+    while !buffer.is_empty() {
+        match std::os::windows::fs::FileExt::seek_read(file, buffer, offset)? {
+            0 => return Err(io::ErrorKind::UnexpectedEof.into()),
+            read => (buffer, offset) = (&mut buffer[read..], offset + read as u64),
+        }
+    }
+    Ok(())
+}
 
 impl Checkpoint<'static> {
-    /// Maps the file and checks it. Another file may be saved to the path while this is open, but
-    /// nothing may rewrite or shorten the file in place.
+    /// Checks the file, and keeps it open to read the arrays when they are needed. A save to the
+    /// same path does not disturb that. If the file is rewritten in place, reading them fails.
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
-        let path = path.as_ref();
-        let map = || {
-            check_regular(&fs::metadata(path)?)?;
-            // SAFETY: the mapping is read-only, and a save replaces the file instead of changing
-            // it. Reading it into memory instead would double what a load needs.
-            unsafe { memmap2::Mmap::map(&File::open(path)?) }
-        };
-        Self::from_bytes(
-            map().map_err(|cause| Error::Io { what: format!("read {path:?}"), cause })?,
-        )
+        Self::unverified(OpenFile::new(path.as_ref())?)?.verified()
     }
 }
 
@@ -39,7 +90,7 @@ impl<B: Backend> Optimizer<B> {
         let path = path.as_ref();
         let failed = |cause| Error::Io { what: format!("write {path:?}"), cause };
         let replacement = Replacement::start(path).map_err(failed)?;
-        match self.save_to(replacement.partial.as_file(), weights) {
+        match self.save_to(replacement.file(), weights) {
             Ok(()) => replacement.finish().map_err(failed),
             Err(Error::Io { cause, .. }) => Err(failed(cause)),
             Err(error) => Err(error),
@@ -49,78 +100,14 @@ impl<B: Backend> Optimizer<B> {
     /// Continues exactly from the checkpoint at `path`, or fails and changes nothing. For other
     /// ways to load, see [`load_from`](Self::load_from).
     pub fn load(&mut self, path: impl AsRef<Path>) -> Result<()> {
-        self.load_from(&Checkpoint::open(path)?, LoadOptions::default())
-    }
-}
-
-/// Opening a pipe would wait for ever, and replacing a device would break it.
-fn check_regular(metadata: &fs::Metadata) -> io::Result<()> {
-    if metadata.is_file() {
-        return Ok(());
-    }
-    Err(io::Error::new(io::ErrorKind::InvalidInput, "it is not a regular file"))
-}
-
-/// A file that is written beside its target, and locked until it takes the target's place.
-struct Replacement {
-    partial: tempfile::NamedTempFile,
-    target: PathBuf,
-}
-
-impl Replacement {
-    fn start(path: &Path) -> io::Result<Self> {
-        let previous = match fs::metadata(path) {
-            Ok(metadata) => check_regular(&metadata).map(|()| Some(metadata.permissions()))?,
-            Err(error) if error.kind() == io::ErrorKind::NotFound => None,
-            Err(error) => return Err(error),
-        };
-        // A link keeps pointing where it did, even to a file that is not there yet. A loop of
-        // links has failed above.
-        let mut target = std::path::absolute(path)?;
-        while let Ok(next) = fs::read_link(&target) {
-            target = folder(&target).join(next);
-        }
-        // A hash, because the name itself may leave no room for more.
-        let name = target.file_name().unwrap_or_default().as_encoded_bytes();
-        let prefix = format!(".fusestep-{:08x}-", crc32fast::hash(name));
-        remove_abandoned(folder(&target), &prefix);
-
-        // Unlike a temporary file's, a new checkpoint's permissions follow the umask.
-        let partial = tempfile::Builder::new()
-            .prefix(&prefix)
-            .suffix(PARTIAL_SUFFIX)
-            .make_in(folder(&target), |path| File::create_new(path))?;
-        // Where files cannot be locked, abandoned ones are never removed either.
-        let _ = partial.as_file().try_lock();
-        if let Some(permissions) = previous {
-            // Some file systems have no permissions to set.
-            let _ = partial.as_file().set_permissions(permissions);
-        }
-        Ok(Self { partial, target })
-    }
-
-    fn finish(self) -> io::Result<()> {
-        self.partial.as_file().sync_all()?;
-        self.partial.persist(&self.target)?;
-        // The new name is on the disk only once its folder is.
-        if cfg!(unix) { File::open(folder(&self.target))?.sync_all() } else { Ok(()) }
-    }
-}
-
-fn folder(path: &Path) -> &Path {
-    path.parent().unwrap_or(path)
-}
-
-/// Saves that were killed leave files that would fill the disk. A living save holds its lock.
-fn remove_abandoned(folder: &Path, prefix: &str) {
-    for entry in fs::read_dir(folder).into_iter().flatten().flatten() {
-        let is_partial = |name: &str| name.starts_with(prefix) && name.ends_with(PARTIAL_SUFFIX);
-        if entry.file_name().to_str().is_some_and(is_partial)
-            && entry.file_type().is_ok_and(|kind| kind.is_file())
-            && File::open(entry.path()).is_ok_and(|file| file.try_lock().is_ok())
-        {
-            // The save can succeed without this.
-            let _ = fs::remove_file(entry.path());
+        // The load verifies the checksum while it checks the values, which saves reading it all.
+        let checkpoint = Checkpoint::unverified(OpenFile::new(path.as_ref())?)?;
+        match self.load_from(&checkpoint, LoadOptions::default()) {
+            // Damage can look like a mismatch, and is then the better explanation.
+            Err(error @ (Error::CheckpointMismatch { .. } | Error::InvalidOption { .. })) => {
+                checkpoint.verified().and(Err(error))
+            }
+            outcome => outcome,
         }
     }
 }

@@ -4,26 +4,38 @@ mod container;
 #[cfg(not(target_family = "wasm"))]
 mod file;
 mod load;
+mod pairs;
+mod pieces;
+#[cfg(not(target_family = "wasm"))]
+mod replace;
 mod save;
 mod schema;
+mod settings;
+mod source;
+#[cfg(test)]
+mod tests;
+mod version_1;
 
-use std::ops::Range;
+use std::sync::OnceLock;
 
-use crate::formats::blocks::{self, Moments};
-use crate::formats::weights::drop_stale_masters;
-use crate::layout::{Array, Coding, PerArray, Span};
+use crate::layout::{Array, Coding, PerArray};
 use crate::options::{MAX_LOSS_SCALE, MIN_LOSS_SCALE};
-use crate::{Description, Format, Result, StepOptions, Tensor, check};
-use container::{Entry, Index, check_text_size, invalid};
-pub use load::LoadOptions;
+use crate::{Description, DynamicScale, Error, Format, Result, StepOptions, Tensor, check};
+use container::{Container, Entry, invalid};
+pub use pairs::LoadOptions;
+use pieces::{Extent, floats};
+use schema::Manifest;
 pub use schema::Progress;
-use schema::{MANIFEST_KEY, Manifest};
+use source::{InMemory, Source};
 
 /// Which tensors' weights are saved or loaded. State and master weights always are.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Weights {
-    /// Those that the optimizer owns. Borrowed weights are yours to keep.
+    /// Saves those that the optimizer owns. Loads those, and every borrowed one that the
+    /// checkpoint holds.
     #[default]
+    Auto,
+    /// Only those that the optimizer owns. Borrowed weights are yours to keep.
     Owned,
     /// Borrowed ones too. Only a GPU optimizer can reach them: they must be bound, in buffers
     /// with the usage `COPY_SRC` to save and `COPY_DST` to load.
@@ -33,8 +45,9 @@ pub enum Weights {
 }
 
 impl Weights {
+    /// Whether the tensor's weights must be in the checkpoint.
     fn include(self, tensor: &Tensor) -> bool {
-        self == Self::All || (self == Self::Owned && !tensor.storage.borrows(Array::Weights))
+        self == Self::All || (self != Self::None && !tensor.storage.borrows(Array::Weights))
     }
 }
 
@@ -43,12 +56,21 @@ impl Weights {
 /// Its [description](Self::description) tells the shapes before an optimizer exists, and
 /// [`load_from`](crate::Optimizer::load_from) continues from it.
 pub struct Checkpoint<'a> {
-    file: Box<dyn AsRef<[u8]> + Send + Sync + 'a>,
+    container: Container<'a>,
+    checksum: u32,
     version: u32,
     description: Description,
     has_options: bool,
     progress: Progress,
     tensors: Vec<SavedTensor>,
+    /// For each group of a converted file, its rate before the schedule, where that is known.
+    initial_rates: Vec<Option<f64>>,
+    /// The options of a converted run's `GradScaler`.
+    scaler: Option<DynamicScale>,
+    origin: Option<serde_json::Value>,
+    extents: Vec<Extent>,
+    /// The CRC of each array in each extent, once the checksum has vouched for them.
+    piece_sums: OnceLock<Vec<PerArray<u32>>>,
 }
 
 /// What a [`Checkpoint`] holds of one tensor.
@@ -60,8 +82,8 @@ pub struct SavedTensor {
     pub frozen: bool,
     /// Its factors on the learning rate.
     pub column_rates: Option<Vec<f32>>,
-    /// Where its arrays are in the file.
-    arrays: PerArray<Option<(Coding, Range<usize>)>>,
+    /// Its arrays, each with its position among the container's.
+    arrays: PerArray<Option<(Coding, usize)>>,
 }
 
 impl SavedTensor {
@@ -85,8 +107,7 @@ impl SavedTensor {
     }
 
     fn read(
-        file: &[u8],
-        index: &mut Index,
+        container: &mut Container,
         description: &Description,
         tensor: &Tensor,
         frozen: bool,
@@ -97,56 +118,75 @@ impl SavedTensor {
         for array in Array::ALL {
             let Some(coding) = layout[array] else { continue };
             let entry = Entry::array(description, tensor, array, coding);
-            let range = match array {
-                Array::Weights | Array::Average => index.find(&entry)?,
-                _ => Some(index.require(&entry)?),
+            let slot = match array {
+                Array::Weights | Array::Average => container.find(&entry)?,
+                _ => Some(container.require(&entry)?),
             };
-            arrays[array] = range.map(|range| (coding, range));
+            arrays[array] = slot.map(|slot| (coding, slot));
         }
-        let column_rates = index.find(&Entry::column_rates(tensor))?;
-        let column_rates = column_rates.map(|range| floats(Format::F32, &file[range]));
+        let column_rates = match container.find(&Entry::column_rates(tensor))? {
+            Some(slot) => Some(floats(Format::F32, &container.read_whole(slot)?)),
+            None => None,
+        };
         if let Some(rates) = &column_rates {
             tensor.check_column_rates(rates).map_err(invalid)?;
         }
-        let step = bytemuck::pod_read_unaligned(&file[index.require(&Entry::step(tensor))?]);
+        let step = container.read_word(&Entry::step(tensor))?;
         Ok(Self { step, frozen, column_rates, arrays })
     }
-}
-
-fn floats(format: Format, bytes: &[u8]) -> Vec<f32> {
-    let mut values = vec![0.0; bytes.len() / format.size()];
-    format.decode(bytes, &mut values);
-    values
 }
 
 impl<'a> Checkpoint<'a> {
     /// Checks a whole checkpoint, given as a slice or a `Vec`. The arrays are not copied.
     pub fn from_bytes(bytes: impl AsRef<[u8]> + Send + Sync + 'a) -> Result<Self> {
-        let file = bytes.as_ref();
-        let mut index = Index::read(file)?;
-        let shape = index.shape(MANIFEST_KEY).unwrap_or_default().to_vec();
-        let manifest = &file[index.require(&Entry::manifest(shape))?];
-        check_text_size("manifest", manifest.len() as u64)?;
-        let Manifest { options, progress, groups, tensors } = serde_json::from_slice(manifest)
-            .map_err(|error| invalid(format_args!("its manifest cannot be read: {error}")))?;
+        Self::unverified(InMemory(bytes))?.verified()
+    }
+
+    fn verified(self) -> Result<Self> {
+        self.verify(|_| Ok(())).map(|()| self)
+    }
+
+    /// Reads all but the large arrays, and so cannot yet tell whether the checksum holds.
+    fn unverified(source: impl Source + 'a) -> Result<Self> {
+        let mut container = Container::new(Box::new(source))?;
+        let Manifest { version, options, progress, groups, tensors, scaler, origin } =
+            Manifest::read(&mut container)?;
+        let checksum = container.read_word(&Entry::checksum())?;
         if groups.is_empty() {
             return Err(invalid("it has no group"));
         }
         let frozen: Vec<_> = tensors.iter().map(|member| member.frozen).collect();
         let tensors = tensors.into_iter().map(Tensor::from).collect();
+        let (groups, initial_rates): (_, Vec<_>) =
+            groups.into_iter().map(|saved| (saved.group, saved.initial_lr)).unzip();
         let description = Description { options: options.unwrap_or_default(), groups, tensors };
         description.check().map_err(invalid)?;
         // The limits as a step rounds them.
         let [low, high] = [MIN_LOSS_SCALE, MAX_LOSS_SCALE].map(|limit| f64::from(limit as f32));
         check::between("loss_scale", progress.loss_scale.unwrap_or(1.0).into(), low, high)
             .map_err(|problem| invalid(problem.of("progress")))?;
+        (initial_rates.iter().flatten().try_for_each(|&rate| check::factor("initial_lr", rate)))
+            .map_err(|problem| invalid(problem.of("groups")))?;
 
         let read =
-            |(tensor, frozen)| SavedTensor::read(file, &mut index, &description, tensor, frozen);
-        let tensors = description.tensors.iter().zip(frozen).map(read).collect::<Result<_>>()?;
-        index.check_all_found()?;
-        let (version, has_options) = (index.version, options.is_some());
-        Ok(Self { file: Box::new(bytes), version, description, has_options, progress, tensors })
+            |(tensor, frozen)| SavedTensor::read(&mut container, &description, tensor, frozen);
+        let tensors: Vec<_> =
+            description.tensors.iter().zip(frozen).map(read).collect::<Result<_>>()?;
+        container.check_all_found()?;
+        Ok(Self {
+            extents: pieces::extents(&tensors, description.tensors.iter().map(Tensor::elements)),
+            container,
+            checksum,
+            version,
+            description,
+            has_options: options.is_some(),
+            progress,
+            tensors,
+            initial_rates,
+            scaler,
+            origin,
+            piece_sums: OnceLock::new(),
+        })
     }
 
     /// The version of the format that it was written in.
@@ -175,50 +215,28 @@ impl<'a> Checkpoint<'a> {
         self.description.tensors.iter().zip(&self.tensors)
     }
 
-    /// The whole file.
-    pub fn as_bytes(&self) -> &[u8] {
-        (*self.file).as_ref()
+    /// The file's size in bytes.
+    pub fn size(&self) -> u64 {
+        self.container.source.size()
     }
 
-    /// The bytes of `span`'s elements, or none if the array was not saved. The tensor is `saved`,
-    /// whatever the id in `span`.
-    fn stored(&self, saved: &SavedTensor, span: &Span) -> &[u8] {
-        let Some((coding, range)) = saved.arrays[span.array].clone() else { return &[] };
-        let at = |element| coding.bytes(element) as usize;
-        &self.as_bytes()[range][at(span.elements.start)..at(span.elements.end)]
-    }
-
-    /// Empty unless the array was saved element by element.
-    fn floats(&self, saved: &SavedTensor, span: &Span) -> Vec<f32> {
-        match saved.arrays[span.array] {
-            Some((Coding::Float(format), _)) => floats(format, self.stored(saved, span)),
-            _ => Vec::new(),
-        }
-    }
-
-    /// Arrays that the rule lacks are empty.
-    fn state(&self, saved: &SavedTensor, span: &Span) -> [Vec<f32>; 3] {
-        let mut values = Array::STATE.map(|array| self.floats(saved, &span.of(array)));
-        if saved.has(Array::Scales) {
-            let [first, second, scales] = [Array::First, Array::Second, Array::Scales]
-                .map(|array| self.stored(saved, &span.of(array)));
-            [values[0], values[1]] = blocks::decode(Moments { first, second }, scales);
-            values.iter_mut().for_each(|values| values.truncate(span.len()));
-        }
-        values
-    }
-
-    /// The saved weights with all their digits.
-    fn full_weights(&self, saved: &SavedTensor, span: &Span) -> Vec<f32> {
-        let weights = span.of(Array::Weights);
-        match saved.arrays[Array::Weights] {
-            Some((Coding::Float(format), _)) if saved.has(Array::Master) => {
-                let mut values = self.floats(saved, &span.of(Array::Master));
-                drop_stale_masters(format, self.stored(saved, &weights), &mut values);
-                values
-            }
-            _ => self.floats(saved, &weights),
-        }
+    /// The saved weights of the tensor called `name`, from the master copy where there is one.
+    /// This is how to restore weights that an optimizer borrows and cannot reach.
+    pub fn read_weights(&self, name: &str) -> Result<Vec<f32>> {
+        let holds =
+            |(tensor, saved): (&Tensor, &SavedTensor)| tensor.name == name && saved.has_weights();
+        let position = self.tensors().position(holds).ok_or_else(|| Error::InvalidTensor {
+            tensor: name.into(),
+            problem: "the checkpoint does not hold its weights".into(),
+        })?;
+        let mut values = crate::transfer::zeros(&self.description.tensors[position])?;
+        self.read_pieces(position..position + 1, |piece| {
+            let start = piece.extent.elements.start as usize;
+            let weights = piece.full_weights();
+            values[start..][..weights.len()].copy_from_slice(&weights);
+            Ok(())
+        })?;
+        Ok(values)
     }
 }
 

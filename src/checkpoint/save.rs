@@ -4,8 +4,8 @@ use std::cmp::Reverse;
 use std::io::Write;
 
 use super::Weights;
-use super::container::{Entry, Writer, check_text_size, invalid};
-use super::schema::{Manifest, Member, Progress};
+use super::container::{Entry, VERSION, Writer, check_text_size, invalid};
+use super::schema::{Manifest, Member, Progress, SavedGroup};
 use crate::layout::Array;
 use crate::optimizer::{Setup, block_on};
 use crate::{Backend, Optimizer, Result};
@@ -18,7 +18,7 @@ impl<B: Backend> Optimizer<B> {
 
     /// [`save_to`](Self::save_to) without waiting for the device.
     pub async fn save_to_async(&self, writer: impl Write, weights: Weights) -> Result<()> {
-        let Setup { description, frozen, column_rates } = &self.setup;
+        let Setup { description, frozen, column_rates, origin, .. } = self.setup.whole()?;
         let mut arrays = Vec::new();
         for (id, tensor) in description.tensors() {
             let layout = description.layout(tensor);
@@ -42,11 +42,15 @@ impl<B: Backend> Optimizer<B> {
             group: tensor.group.0,
             frozen,
         };
+        let group = |&group| SavedGroup { group, initial_lr: None };
         let manifest = Manifest {
+            version: VERSION,
             options: Some(description.options),
             progress: Progress::new(&self.backend.read_status().await?, &description.options),
-            groups: description.groups.clone(),
+            groups: description.groups.iter().map(group).collect(),
             tensors: description.tensors.iter().zip(frozen).map(member).collect(),
+            scaler: None,
+            origin: origin.clone(),
         };
         let manifest = serde_json::to_vec(&manifest).map_err(invalid)?;
         check_text_size("manifest", manifest.len() as u64)?;
@@ -58,7 +62,7 @@ impl<B: Backend> Optimizer<B> {
             .chain(rated.map(|(tensor, _)| Entry::column_rates(tensor)))
             .chain(array_entries)
             .chain([Entry::manifest(vec![manifest.len()])]);
-        let mut writer = Writer::start(writer, entries)?;
+        let mut writer = Writer::start(writer, entries.collect())?;
         writer.write(bytemuck::cast_slice(&counts))?;
         for rates in column_rates.iter().flatten() {
             writer.write(bytemuck::cast_slice(rates))?;

@@ -3,22 +3,69 @@
 use safetensors::Dtype;
 use serde::{Deserialize, Serialize};
 
-use super::container::Entry;
+use super::container::{Container, Entry, check_text_size, check_version, invalid};
 use crate::control::Status;
 use crate::layout::{Array, Coding};
-use crate::{Description, Format, Group, GroupId, StepOptions, Tensor};
+use crate::{Description, DynamicScale, Format, Group, GroupId, Result, StepOptions, Tensor};
 
-pub(super) const MANIFEST_KEY: &str = "manifest";
+const MANIFEST_KEY: &str = "manifest";
 
 /// Everything that is not an array.
 #[derive(Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub(super) struct Manifest {
+    #[serde(default = "first_version")]
+    pub version: u32,
     /// A checkpoint that comes from PyTorch has none.
     pub options: Option<StepOptions>,
     pub progress: Progress,
-    pub groups: Vec<Group>,
+    pub groups: Vec<SavedGroup>,
     pub tensors: Vec<Member>,
+    /// The options of a converted run's `GradScaler`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub scaler: Option<DynamicScale>,
+    /// The converter's notes for the way back. An optimizer saves again what it has loaded.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub origin: Option<serde_json::Value>,
+}
+
+/// The manifest of version 1 does not state its version.
+fn first_version() -> u32 {
+    1
+}
+
+impl Manifest {
+    pub fn read(container: &mut Container) -> Result<Self> {
+        /// All that can be known of a later version's manifest.
+        #[derive(Deserialize)]
+        struct Versioned {
+            version: u32,
+        }
+        let held = container.get(MANIFEST_KEY).ok_or_else(|| {
+            invalid("it is a safetensors file without a `manifest`, such as one of weights alone")
+        })?;
+        check_text_size("manifest", held.bytes.end - held.bytes.start)?;
+        let slot = container.require(&Entry::manifest(held.entry.shape.clone()))?;
+        let text = container.read_whole(slot)?;
+        if let Ok(Versioned { version }) = serde_json::from_slice(&text) {
+            check_version(version)?;
+        }
+        let mut manifest: Self = serde_json::from_slice(&text)
+            .map_err(|error| invalid(format_args!("its manifest cannot be read: {error}")))?;
+        if manifest.version == 1 {
+            manifest.progress.schedule_steps = manifest.progress.applied_steps;
+        }
+        Ok(manifest)
+    }
+}
+
+#[derive(Serialize, Deserialize)]
+pub(super) struct SavedGroup {
+    #[serde(flatten)]
+    pub group: Group,
+    /// In a converted file the rule's rate is already scheduled, and this is the rate before.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub initial_lr: Option<f64>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -42,8 +89,10 @@ impl From<Member> for Tensor {
 #[serde(default, deny_unknown_fields)]
 #[non_exhaustive]
 pub struct Progress {
-    /// Steps applied, which is the position in the schedule.
+    /// Steps applied.
     pub applied_steps: u32,
+    /// The position in the schedule: the steps applied since it last started.
+    pub schedule_steps: u32,
     /// Steps skipped.
     pub skipped_steps: u32,
     /// The loss scale, if it is dynamic.
@@ -61,6 +110,7 @@ impl Progress {
         let report = status.report();
         Self {
             applied_steps: report.applied_steps,
+            schedule_steps: status.schedule_steps,
             skipped_steps: report.skipped_steps,
             loss_scale: options.dynamic_scale().map(|_| report.loss_scale),
             good_steps: status.good_steps,
@@ -79,6 +129,7 @@ impl Progress {
             loss_scale,
             good_steps,
             applied_steps: self.applied_steps,
+            schedule_steps: self.schedule_steps,
             skipped_steps: self.skipped_steps,
             earlier_non_finite: self.total_non_finite,
             invalid_rows: self.invalid_rows,

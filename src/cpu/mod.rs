@@ -86,7 +86,7 @@ impl CpuOptimizer {
     /// # Ok::<(), fusestep::Error>(())
     /// ```
     pub fn step_lent<'a>(&mut self, lent: impl IntoIterator<Item = Lent<'a>>) -> Result<Report> {
-        (self.backend.run)(&mut self.backend, &self.setup, lent.into_iter().collect())?;
+        (self.backend.run)(&mut self.backend, self.setup.whole()?, lent.into_iter().collect())?;
         Ok(self.backend.status.report())
     }
 }

@@ -17,7 +17,7 @@ impl GpuOptimizer {
     /// that were recorded earlier.
     pub fn record(&mut self, encoder: &mut wgpu::CommandEncoder) -> Result<()> {
         faults::check_alive(&self.backend.gpu.device)?;
-        self.backend.record(&self.setup, encoder)
+        self.backend.record(self.setup.whole()?, encoder)
     }
 
     /// Records a copy of the report as it stands at this point of `encoder`.

@@ -2,6 +2,8 @@
 
 mod read;
 
+pub(crate) use read::zeros;
+
 use std::collections::BTreeMap;
 
 use crate::formats::blocks::{self, Moments};
@@ -81,7 +83,7 @@ impl Span {
 }
 
 /// Checks that there is a value for every element of `span`, from `low` to `high`.
-fn check_values(
+pub(crate) fn check_values(
     tensor: &Tensor,
     span: &Span,
     what: &str,

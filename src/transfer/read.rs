@@ -7,7 +7,7 @@ use crate::layout::{Array, Coding, Span};
 use crate::optimizer::block_on;
 use crate::{Backend, Error, Optimizer, Result, Tensor, TensorId};
 
-fn zeros(tensor: &Tensor) -> Result<Vec<f32>> {
+pub(crate) fn zeros(tensor: &Tensor) -> Result<Vec<f32>> {
     let values =
         usize::try_from(tensor.elements()).ok().and_then(|len| bytemuck::try_zeroed_vec(len).ok());
     values.ok_or_else(|| Error::OutOfMemory { what: format!("a copy of tensor {:?}", tensor.name) })

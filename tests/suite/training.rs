@@ -23,18 +23,6 @@ on_both! {
         assert_eq!(rest, [first; 2]);
     }
 
-    fn a_checkpoint_can_switch_on_the_dynamic_scale(new) {
-        let dynamic = DynamicScale { init_scale: 8.0, growth_interval: 1, ..Default::default() };
-        let options = StepOptions { loss_scale: Some(LossScale::Dynamic(dynamic)), ..clipping(1.0) };
-        let mut bytes = Vec::new();
-        let saved = new(describe(plain(), options, [&[2]]).0).unwrap();
-        saved.save_to(&mut bytes, Weights::Owned).unwrap();
-        let mut optimizer = trained(new(describe(plain(), clipping(1.0), [&[2]]).0), 1);
-        optimizer.load_from(&Checkpoint::from_bytes(bytes).unwrap(), LoadOptions::default()).unwrap();
-        optimizer.step().unwrap();
-        assert_eq!(optimizer.report().unwrap().loss_scale, 16.0);
-    }
-
     fn gradients_of_any_size_clip_to_the_norm(new) {
         for (size, max) in [(1e10, 1.0), (1e13, 1.0), (1e19, 1.0), (1e30, 1e-3), (f32::MAX, 1e-6), (f32::MAX, 1e30)] {
             let (description, [large, small]) = describe(plain(), clipping(max), [&[10_000], &[1]]);

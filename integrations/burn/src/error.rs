@@ -38,6 +38,14 @@ pub enum Error {
     #[error("the loaded checkpoint has neither parameter {path:?} nor any other of this module")]
     OtherModule { path: String },
     #[error(
+        "parameter {path:?} is not in the loaded checkpoint, and may be its {saved:?}, which this module lacks; give it the saved path or, if it is new, keep it frozen for the first step"
+    )]
+    MaybeRenamed { path: String, saved: String },
+    #[error(
+        "the checkpoint holds the weights of {path:?}, which a load cannot put into your module; set them from `Checkpoint::read_weights`, then call `load_with` with `Weights::None`"
+    )]
+    SavedWeights { path: String },
+    #[error(
         "parameter {path:?} did not train in earlier steps, and cannot join a run that has `ema_decay` or a `schedule`; to hold it back, leave out its gradient instead of freezing it"
     )]
     LateParameter { path: String },

@@ -8,7 +8,7 @@ use burn::optim::GradientsParams;
 use burn::tensor::{DType, Device, Shape, Tensor, TensorData};
 use burn_cubecl::Cube;
 use burn_cubecl::tensor::CubeTensor;
-use fusestep::{Checkpoint, GpuOptimizer, GroupId, Report, TensorId, Weights};
+use fusestep::{Checkpoint, GpuOptimizer, GroupId, LoadOptions, Report, TensorId, Weights};
 use rustc_hash::FxHashMap;
 
 use crate::device::Handles;
@@ -97,7 +97,7 @@ impl FusedOptimizer {
     ) -> Result<(Survey, Vec<Entry>, Pending), Error> {
         let (survey, gradients) = Survey::of(module, grads, &self.handles)?;
         let gradients = into_cube(gradients);
-        let tensors = self.roster.enrol(&self.config, &survey.parameters)?;
+        let tensors = self.roster.enrol(&self.config, &survey)?;
         let core = &mut self.roster.core;
         let mut entries = Vec::with_capacity(tensors.len());
         for (parameter, tensor) in survey.parameters.iter().zip(tensors) {
@@ -159,7 +159,17 @@ impl FusedOptimizer {
 
     /// [`load`](Self::load) from an open checkpoint, such as `Checkpoint::from_bytes` gives.
     pub fn load_from(&mut self, checkpoint: &Checkpoint) -> Result<(), Error> {
-        self.roster = Roster::load(&self.handles.gpu, &self.config, checkpoint)?;
+        self.load_with(checkpoint, LoadOptions::default())
+    }
+
+    /// [`load_from`](Self::load_from) with choices: to restart the schedule, to drop an average, or
+    /// to pass over saved weights. The config's options are kept whatever `keep_options` says.
+    pub fn load_with(
+        &mut self,
+        checkpoint: &Checkpoint,
+        options: LoadOptions,
+    ) -> Result<(), Error> {
+        self.roster = Roster::load(&self.handles.gpu, &self.config, checkpoint, options)?;
         Ok(())
     }
 

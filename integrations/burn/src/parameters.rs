@@ -6,7 +6,7 @@ use burn::optim::GradientsParams;
 use burn::tensor::{DType, Device, GradientCheckpointingStrategy, Shape, Tensor};
 use burn_cubecl::Cube;
 use fusestep::Format;
-use rustc_hash::{FxHashMap, FxHashSet};
+use rustc_hash::FxHashMap;
 
 use crate::Error;
 use crate::device::Handles;
@@ -27,8 +27,8 @@ pub(crate) struct Survey {
     pub parameters: Vec<Parameter>,
     /// Where each id is in `parameters`.
     indices: FxHashMap<ParamId, usize>,
-    /// The ids of those that do not train, which may be copies of ones that do.
-    frozen: FxHashSet<ParamId>,
+    /// The ids and paths of those that do not train, which may be copies of ones that do.
+    pub frozen: FxHashMap<ParamId, String>,
 }
 
 impl Survey {
@@ -132,7 +132,7 @@ impl ModuleVisitor for Surveyor<'_> {
             self.outcome = self.add(param.id, param);
             return;
         }
-        self.survey.frozen.insert(param.id);
+        self.survey.frozen.insert(param.id, self.path.clone());
         if !param.is_autodiff() && self.grads.get::<D>(param.id).is_some() {
             self.untracked.push((param.id, self.path.clone()));
         }
@@ -200,7 +200,7 @@ struct Taker<'a> {
 impl ModuleMapper for Taker<'_> {
     fn map_float<const D: usize>(&mut self, param: Param<Tensor<D>>) -> Param<Tensor<D>> {
         // The lookup comes first because `is_require_grad` clones the tensor.
-        let trains = !self.survey.frozen.contains(&param.id) || param.is_require_grad();
+        let trains = !self.survey.frozen.contains_key(&param.id) || param.is_require_grad();
         let place = self.survey.indices.get(&param.id).copied().filter(|_| trains);
         self.places.push(place);
         let Some(index) = place else { return param };

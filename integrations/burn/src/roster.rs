@@ -6,12 +6,12 @@
 use burn::module::ParamId;
 use fusestep::{
     Checkpoint, Description, Format, Gpu, GpuOptimizer, Group, LoadOptions, LossScale, Precision,
-    Rounding, Schedule, StateFormat, Storage, Tensor, TensorId,
+    Rounding, Schedule, StateFormat, Storage, Tensor, TensorId, Weights,
 };
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::memory::Pinned;
-use crate::parameters::Parameter;
+use crate::parameters::{Parameter, Survey};
 use crate::{Error, FusedConfig};
 
 pub(crate) struct Roster {
@@ -32,24 +32,31 @@ impl Roster {
         Ok(Self { core, tensors: FxHashMap::default(), weights: FxHashMap::default(), unclaimed })
     }
 
-    pub fn load(gpu: &Gpu, config: &FusedConfig, checkpoint: &Checkpoint) -> Result<Self, Error> {
+    pub fn load(
+        gpu: &Gpu,
+        config: &FusedConfig,
+        checkpoint: &Checkpoint,
+        options: LoadOptions,
+    ) -> Result<Self, Error> {
+        let with_weights = checkpoint.tensors().find(|(_, saved)| saved.has_weights());
+        if let (Some((tensor, _)), Weights::Auto | Weights::All) = (with_weights, options.weights) {
+            return Err(Error::SavedWeights { path: tensor.name.clone() });
+        }
         let (mut description, saved) = (config.description(), checkpoint.description());
         for (_, tensor) in saved.tensors() {
             add(&mut description, tensor.clone(), *saved.group(tensor.group)?);
         }
         let mut roster = Self::new(gpu, description)?;
-        roster
-            .core
-            .load_from(checkpoint, LoadOptions { keep_options: true, ..Default::default() })?;
+        roster.core.load_from(
+            checkpoint,
+            LoadOptions { keep_options: true, weights: Weights::None, ..options },
+        )?;
         Ok(roster)
     }
 
     /// The tensor of each parameter. Those not seen before get saved state, or else new state.
-    pub fn enrol(
-        &mut self,
-        config: &FusedConfig,
-        parameters: &[Parameter],
-    ) -> Result<Vec<TensorId>, Error> {
+    pub fn enrol(&mut self, config: &FusedConfig, survey: &Survey) -> Result<Vec<TensorId>, Error> {
+        let parameters = &survey.parameters;
         let mut newcomers = Vec::new();
         for parameter in parameters {
             match self.tensors.get(&parameter.id) {
@@ -58,12 +65,17 @@ impl Roster {
             }
         }
         if !newcomers.is_empty() {
-            self.admit(config, &newcomers)?;
+            self.admit(config, survey, &newcomers)?;
         }
         Ok(parameters.iter().map(|parameter| self.tensors[&parameter.id]).collect())
     }
 
-    fn admit(&mut self, config: &FusedConfig, newcomers: &[&Parameter]) -> Result<(), Error> {
+    fn admit(
+        &mut self,
+        config: &FusedConfig,
+        survey: &Survey,
+        newcomers: &[&Parameter],
+    ) -> Result<(), Error> {
         let description = self.core.description();
         let claimed = self.tensors.values().map(|&id| Ok(description.tensor(id)?.name.clone()));
         let mut names = claimed.collect::<Result<FxHashSet<_>, Error>>()?;
@@ -84,6 +96,9 @@ impl Roster {
             if ids.is_empty() && self.tensors.is_empty() && !self.unclaimed.is_empty() {
                 return Err(Error::OtherModule { path: path.clone() });
             }
+            if self.tensors.is_empty() {
+                self.check_not_renamed(survey, added.iter().map(|(parameter, ..)| *parameter))?;
+            }
             let mut description = self.core.description().clone();
             for (parameter, name, group) in added {
                 let tensor = Tensor::new(name, parameter.shape.as_slice());
@@ -93,6 +108,27 @@ impl Roster {
         }
         self.unclaimed.retain(|name, _| !names.contains(name));
         self.tensors.extend(ids);
+        Ok(())
+    }
+
+    /// A parameter that was renamed since the save would start afresh beside its own saved state.
+    fn check_not_renamed<'a>(
+        &self,
+        survey: &Survey,
+        added: impl Iterator<Item = &'a Parameter>,
+    ) -> Result<(), Error> {
+        let trained = survey.parameters.iter().map(|parameter| &parameter.path);
+        let paths: FxHashSet<_> = trained.chain(survey.frozen.values()).collect();
+        let saved = self.core.description().tensors().map(|(_, tensor)| tensor);
+        let orphans: FxHashMap<&[usize], _> = saved
+            .filter(|tensor| !paths.contains(&tensor.name))
+            .map(|tensor| (&tensor.shape[..], &tensor.name))
+            .collect();
+        for Parameter { path, shape, .. } in added {
+            if let Some(&saved) = orphans.get(shape.as_slice()) {
+                return Err(Error::MaybeRenamed { path: path.clone(), saved: saved.clone() });
+            }
+        }
         Ok(())
     }
 

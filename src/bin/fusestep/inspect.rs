@@ -19,7 +19,7 @@ pub struct Arguments {
 #[derive(Serialize)]
 struct Summary<'a> {
     version: u32,
-    bytes: usize,
+    bytes: u64,
     parameters: u64,
     progress: Progress,
     options: Option<StepOptions>,
@@ -63,7 +63,7 @@ fn summarise<'a>(checkpoint: &'a Checkpoint) -> Summary<'a> {
     };
     Summary {
         version: checkpoint.version(),
-        bytes: checkpoint.as_bytes().len(),
+        bytes: checkpoint.size(),
         parameters: description.elements(),
         progress: checkpoint.progress(),
         options: checkpoint.options(),
@@ -83,6 +83,9 @@ pub fn run(arguments: &Arguments, out: &mut impl Write) -> Result<()> {
     writeln!(out, "checkpoint: version {version}, {bytes} bytes, checksum correct")?;
     writeln!(out, "parameters: {parameters} in {} tensors", tensors.len())?;
     writeln!(out, "steps: {} applied, {} skipped", progress.applied_steps, progress.skipped_steps)?;
+    if progress.schedule_steps != progress.applied_steps {
+        writeln!(out, "position in the schedule: {}", progress.schedule_steps)?;
+    }
     if let Some(scale) = progress.loss_scale {
         writeln!(out, "loss scale: {scale}")?;
     }

@@ -28,6 +28,9 @@ pub struct Arguments {
     /// Let `--load` round or drop what the case's formats cannot hold
     #[arg(long, requires = "load")]
     allow_narrowing: bool,
+    /// Let `--load` start the case's schedule from its first step
+    #[arg(long, requires = "load")]
+    restart_schedule: bool,
     /// Save a checkpoint after the last step
     #[arg(long, value_name = "FILE")]
     save: Option<PathBuf>,
@@ -52,12 +55,12 @@ fn read(path: &Path) -> Result<Case> {
 fn load<B: Backend>(
     optimizer: &mut Optimizer<B>,
     path: &Path,
-    allow_narrowing: bool,
+    &Arguments { allow_narrowing, restart_schedule, .. }: &Arguments,
 ) -> Result<()> {
     let checkpoint = Checkpoint::open(path)?;
     let has_weights = checkpoint.tensors().any(|(_, saved)| saved.has_weights());
     let weights = if has_weights { Weights::Owned } else { Weights::None };
-    let options = LoadOptions { weights, allow_narrowing, keep_options: true };
+    let options = LoadOptions { weights, allow_narrowing, keep_options: true, restart_schedule };
     Ok(optimizer.load_from(&checkpoint, options)?)
 }
 
@@ -69,8 +72,7 @@ fn replay<B: Backend>(
     let case_path = || arguments.case.display().to_string();
     case.write_weights(&mut optimizer).with_context(case_path)?;
     if let Some(path) = &arguments.load {
-        load(&mut optimizer, path, arguments.allow_narrowing)
-            .with_context(|| path.display().to_string())?;
+        load(&mut optimizer, path, arguments).with_context(|| path.display().to_string())?;
     }
     let outcome = case.run(&mut optimizer).with_context(case_path)?;
     if let Some(path) = &arguments.save {

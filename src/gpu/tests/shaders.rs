@@ -130,7 +130,8 @@ fn the_control_buffer_is_laid_out_as_on_the_host() {
         norm_unit,
         unscale,
         lr_factor,
-        lr
+        lr,
+        schedule_steps
     );
     assert_eq!(4 * host.len(), size_of::<Status>());
     // Parsing also shows that each rule's `Options` has as many fields as the host gives.

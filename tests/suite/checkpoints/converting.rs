@@ -3,8 +3,12 @@
 use super::*;
 use crate::support::on_both;
 
-const NARROW: LoadOptions =
-    LoadOptions { allow_narrowing: true, keep_options: false, weights: Weights::Owned };
+const NARROW: LoadOptions = LoadOptions {
+    allow_narrowing: true,
+    keep_options: false,
+    restart_schedule: false,
+    weights: Weights::Auto,
+};
 
 fn in_formats(precision: Precision) -> Description {
     describe(adamw(precision), training())

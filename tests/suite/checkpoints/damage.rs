@@ -1,6 +1,12 @@
 //! A damaged, foreign or newer file is refused for its cause.
 
+use serde_json::json;
+
+use super::editing::{arrays, edited, serialized, with_element, with_manifest};
 use super::*;
+use crate::support::on_both;
+
+const VERSION_1: &[u8] = include_bytes!("../../fixtures/version-1.safetensors");
 
 fn small() -> CpuOptimizer {
     trained(CpuOptimizer::new(describe(adamw(Precision::COMPACT), training())), 3)
@@ -18,63 +24,122 @@ fn every_truncation_is_refused() {
 }
 
 #[test]
-fn a_change_to_any_byte_is_refused() {
+fn a_change_to_any_byte_is_refused_or_changes_no_array() {
     let (bytes, mut optimizer) = (saved(&small()), small());
     assert!(bytes.len() > 1000);
     let mut random = fastrand::Rng::with_seed(5);
     for index in 0..bytes.len() {
         let mut flipped = bytes.clone();
         flipped[index] ^= if random.bool() { 1 << random.u8(..8) } else { random.u8(1..) };
-        assert!(load_with(&mut optimizer, &flipped, LoadOptions::default()).is_err(), "at {index}");
+        // The header's padding and metadata are free to change.
+        if load_with(&mut optimizer, &flipped, LoadOptions::default()).is_ok() {
+            assert!(arrays(&flipped) == arrays(&bytes), "at {index}");
+        }
     }
-    let mut flipped = bytes.clone();
-    flipped[bytes.len() * 3 / 4] ^= 1;
-    refused(&mut optimizer, &flipped, "checksum");
+    assert!(saved(&optimizer) == bytes);
 }
 
-/// Replaces the last `old` by as many other bytes, as a faulty writer would: with a good checksum.
-fn rewritten(bytes: &[u8], old: &[u8], new: &[u8]) -> Vec<u8> {
-    let mut body = bytes[..bytes.len() - 4].to_vec();
-    let at = body.windows(old.len()).rposition(|window| window == old).unwrap();
-    body[at..at + old.len()].copy_from_slice(new);
-    let checksum = crc32fast::hash(&body).to_le_bytes();
-    [body, checksum.to_vec()].concat()
+#[test]
+fn damage_is_named_before_what_it_looks_like() {
+    let folder = tempfile::tempdir().unwrap();
+    let (path, mut optimizer) = (folder.path().join("run"), small());
+    let bytes = saved(&optimizer);
+    let other_loop = with_manifest(&bytes, |file| file["options"]["zero_grads"] = json!(true));
+    for damaged in [other_loop, with_element(&bytes, "weights/odd", 0, &[0xff; 2])] {
+        let mut damaged = arrays(&damaged);
+        damaged.insert("checksum".into(), arrays(&bytes).remove("checksum").unwrap());
+        std::fs::write(&path, serialized(&damaged, None)).unwrap();
+        let error = optimizer.load(&path).unwrap_err();
+        assert!(error.to_string().contains("checksum"), "{error}");
+    }
+    assert!(saved(&optimizer) == bytes);
+}
+
+#[test]
+fn a_file_that_another_program_saved_again_loads_but_not_with_arrays_swapped() {
+    for bytes in [&saved(&small()), VERSION_1] {
+        let checkpoint = Checkpoint::from_bytes(bytes).unwrap();
+        let new = || CpuOptimizer::new(checkpoint.description().clone());
+        let version = ("fusestep_checkpoint".into(), checkpoint.version().to_string());
+        for metadata in [None, Some([version, ("format".into(), "pt".into())].into())] {
+            let again = serialized(&arrays(bytes), metadata);
+            assert!(saved(&loaded(new(), &again)) == saved(&loaded(new(), bytes)));
+        }
+        let mut swapped = arrays(bytes);
+        let first = swapped["exp_avg/matrix"].clone();
+        let second = swapped.insert("exp_avg_sq/matrix".into(), first).unwrap();
+        swapped.insert("exp_avg/matrix".into(), second);
+        refused(&mut new().unwrap(), &serialized(&swapped, None), "checksum");
+    }
 }
 
 #[test]
 fn a_newer_version_is_refused() {
-    let newer = rewritten(&saved(&small()), b"checkpoint\":\"1\"", b"checkpoint\":\"2\"");
-    let error = refused(&mut small(), &newer, "version 2");
-    assert!(matches!(error, Error::NewerCheckpoint { version: 2, known: 1 }));
+    let bytes = saved(&small());
+    let metadata = [("fusestep_checkpoint".into(), "3".into())].into();
+    let in_manifest = with_manifest(&bytes, |manifest| *manifest = json!({"version": 3, "x": 0}));
+    for newer in [serialized(&arrays(&bytes), Some(metadata)), in_manifest] {
+        let error = refused(&mut small(), &newer, "version 3");
+        assert!(matches!(error, Error::NewerCheckpoint { version: 3, known: 2 }));
+    }
 }
 
 #[test]
 fn a_good_checksum_does_not_excuse_bad_contents() {
     let (bytes, mut optimizer) = (saved(&small()), small());
     for (old, new, cause) in [
-        ("fusestep_checkpoint", "someone_elses_model", "without the `fusestep_checkpoint`"),
+        ("manifest", "someone_elses_model", "without a `manifest`"),
         ("exp_avg_sq/odd", "exp_avg_sq/old", "no array \"exp_avg_sq/odd\""),
-        ("average/odd", "avenues/odd", "belong to no tensor"),
-        ("\"shape\":[37],\"group\":0", "\"shape\":[36],\"group\":0", "must be BF16 [36]"),
-        ("\"shape\":[37],\"group\":0", "\"shape\":[37],\"group\":1", "no group number 1"),
-        ("\"lr\":0.01", "\"lr\":-1.0", "`lr` is -1.0"),
-        ("\"loss_scale\":32.0", "\"loss_scale\":-2.0", "`loss_scale` is -2.0"),
-        ("\"good_steps\"", "\"best_steps\"", "unknown field `best_steps`"),
+        ("average/odd", "avenues/odd", "\"avenues/odd\" belongs to no tensor"),
     ] {
-        refused(&mut optimizer, &rewritten(&bytes, old.as_bytes(), new.as_bytes()), cause);
+        let renamed = edited(&bytes, |arrays| {
+            let array = arrays.remove(old).unwrap();
+            arrays.insert(new.into(), array);
+        });
+        refused(&mut optimizer, &renamed, cause);
     }
-
-    let file = safetensors::SafeTensors::deserialize(&bytes).unwrap();
-    let scales = &file.tensor("scales/odd").unwrap().data()[..4];
+    for (object, key, value, cause) in [
+        ("/tensors/1", "shape", json!([36]), "must be BF16 [36]"),
+        ("/tensors/1", "group", json!(1), "no group number 1"),
+        ("/groups/0/rule", "lr", json!(-1), "`lr` is -1.0"),
+        ("/groups/0", "initial_lr", json!(-1), "`initial_lr` is -1.0"),
+        ("/progress", "loss_scale", json!(-2), "`loss_scale` is -2.0"),
+        ("/progress", "best_steps", json!(0), "unknown field `best_steps`"),
+    ] {
+        let bad = with_manifest(&bytes, |file| file.pointer_mut(object).unwrap()[key] = value);
+        refused(&mut optimizer, &bad, cause);
+    }
     for (bad, cause) in [(0x7f0f_ffff_u32, "exp_avg["), (0xfe07_f000, "exp_avg_sq[")] {
-        refused(&mut optimizer, &rewritten(&bytes, scales, &bad.to_le_bytes()), cause);
+        refused(&mut optimizer, &with_element(&bytes, "scales/odd", 0, &bad.to_le_bytes()), cause);
     }
+}
 
-    let mut wide = trained(CpuOptimizer::new(describe(adamw(MASTER), training())), 3);
-    let square = wide.read_state(id(&wide, "odd")).unwrap().arrays["exp_avg_sq"][7];
-    for bad in [f32::NAN, -1.0] {
-        let bytes = rewritten(&saved(&wide), &square.to_le_bytes(), &bad.to_le_bytes());
-        refused(&mut wide, &bytes, "exp_avg_sq[7]");
+on_both! {
+    fn values_that_could_never_train_are_refused(new) {
+        for precision in [Precision::default(), MASTER] {
+            let mut description = describe(adamw(precision), training());
+            description.add_tensor(Tensor::new("long", [70_000]));
+            let mut optimizer = trained(new(description), 1);
+            let bytes = saved(&optimizer);
+            for bad in [f32::NAN, f32::INFINITY] {
+                for kind in ["weights", "master", "average", "exp_avg", "exp_avg_sq"] {
+                    let bad = match (kind, precision == MASTER) {
+                        ("master", false) => continue,
+                        ("weights", true) => &bad.to_le_bytes()[2..],
+                        _ => &bad.to_le_bytes(),
+                    };
+                    let file = with_element(&bytes, &format!("{kind}/long"), 69_999, bad);
+                    let error = refused(&mut optimizer, &file, "[69999] is");
+                    assert!(error.to_string().contains(kind), "{error}");
+                    // The state can be rescued for other weights.
+                    let state_only = LoadOptions { weights: Weights::None, ..Default::default() };
+                    let rescued = load_with(&mut optimizer, &file, state_only);
+                    assert_eq!(rescued.is_ok(), ["weights", "master"].contains(&kind));
+                }
+            }
+            let negative = with_element(&bytes, "exp_avg_sq/odd", 7, &(-1_f32).to_le_bytes());
+            refused(&mut optimizer, &negative, "exp_avg_sq[7]");
+        }
     }
 }
 

@@ -130,5 +130,39 @@ fn links_and_permissions_survive_and_an_open_checkpoint_is_undisturbed() {
     optimizer.save(&link).unwrap();
     assert!(link.is_symlink());
     assert_eq!((count_at(&file), mode(&file)), (1, 0o640));
-    assert!(open.as_bytes() == saved(&counter()));
+    optimizer.load_from(&open, LoadOptions::default()).unwrap();
+    assert!(saved(&optimizer) == saved(&counter()));
+}
+
+#[test]
+fn a_file_that_is_rewritten_while_it_is_open_is_refused() {
+    let folder = tempfile::tempdir().unwrap();
+    let (path, mut optimizer) = (folder.path().join("run"), counter());
+    optimizer.step().unwrap();
+    let other = saved(&optimizer);
+    for rewritten in [&other[..0], &other[..other.len() / 2], &other] {
+        counter().save(&path).unwrap();
+        let open = Checkpoint::open(&path).unwrap();
+        fs::write(&path, rewritten).unwrap();
+        let loading = optimizer.load_from(&open, LoadOptions::default());
+        for error in [loading.unwrap_err(), open.read_weights("w").unwrap_err()] {
+            assert!(error.to_string().contains("has changed since it was opened"), "{error}");
+        }
+        assert!(saved(&optimizer) == other);
+    }
+}
+
+#[test]
+fn threads_can_save_to_one_path_and_load_from_it() {
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("run");
+    let keep_saving = || {
+        let mut optimizer = CpuOptimizer::new(Description::new(Sgd::default())).unwrap();
+        for _ in 0..150 {
+            optimizer.save(&path).unwrap();
+            optimizer.load(&path).unwrap();
+        }
+    };
+    std::thread::scope(|scope| (0..8).for_each(|_| drop(scope.spawn(keep_saving))));
+    assert_eq!(files_in(&folder), 1);
 }

@@ -4,7 +4,9 @@
 mod command;
 mod converting;
 mod damage;
+mod editing;
 mod files;
+mod options;
 mod resuming;
 
 use std::collections::BTreeMap;
@@ -125,8 +127,18 @@ fn loaded<B: Backend>(optimizer: Result<Optimizer<B>>, bytes: &[u8]) -> Optimize
 /// Asserts that loading fails with `cause` in its message, and changes nothing.
 #[track_caller]
 fn refused<B: Backend>(into: &mut Optimizer<B>, bytes: &[u8], cause: &str) -> Error {
+    refused_with(into, bytes, LoadOptions::default(), cause)
+}
+
+#[track_caller]
+fn refused_with<B: Backend>(
+    into: &mut Optimizer<B>,
+    bytes: &[u8],
+    how: LoadOptions,
+    cause: &str,
+) -> Error {
     let before = saved(into);
-    let error = load_with(into, bytes, LoadOptions::default()).unwrap_err();
+    let error = load_with(into, bytes, how).unwrap_err();
     assert!(error.to_string().contains(cause), "{error} does not mention {cause}");
     assert!(saved(into) == before, "a refused load changed the optimizer");
     error

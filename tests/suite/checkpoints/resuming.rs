@@ -170,10 +170,11 @@ on_both! {
 fn a_checkpoint_describes_its_resized_tensors() {
     let mut original = trained(CpuOptimizer::new(describe(adamw(MASTER), training())), HALF);
     original.resize_rows(&[id(&original, "matrix")], &[2, FRESH_ROW, 0, 0, 1]).unwrap();
-    let checkpoint = Checkpoint::from_bytes(saved(&original)).unwrap();
+    let bytes = saved(&original);
+    let checkpoint = Checkpoint::from_bytes(&bytes).unwrap();
     assert_eq!(checkpoint.description(), original.description());
     let description = checkpoint.description().clone();
-    let mut resumed = loaded(CpuOptimizer::new(description), checkpoint.as_bytes());
+    let mut resumed = loaded(CpuOptimizer::new(description), &bytes);
     train(&mut original, HALF..2 * HALF);
     train(&mut resumed, HALF..2 * HALF);
     assert_eq!(contents(&resumed), contents(&original));
@@ -237,16 +238,39 @@ fn borrowed_buffers_are_saved_on_request_and_a_stale_master_stays_stale() {
     gpu().queue().write_buffer(&buffer, 0, bytemuck::cast_slice(&[half::bf16::ONE; 2]));
     let (bytes, expected) = (saved_with(&original, Weights::All), [1.001, 1.0, 3.001]);
 
-    let all = LoadOptions { weights: Weights::All, ..LoadOptions::default() };
-    let mut resumed = lend(usage).0;
-    load_with(&mut resumed, &bytes, all).unwrap();
-    assert_eq!(resumed.read_weights(id).unwrap(), expected);
-    let error = load_with(&mut lend(Usage::STORAGE | Usage::COPY_SRC).0, &bytes, all).unwrap_err();
-    assert!(error.to_string().contains("COPY_DST"), "{error}");
+    for weights in [Weights::All, Weights::default()] {
+        let how = LoadOptions { weights, ..LoadOptions::default() };
+        let mut resumed = lend(usage).0;
+        load_with(&mut resumed, &bytes, how).unwrap();
+        assert_eq!(resumed.read_weights(id).unwrap(), expected);
+        refused_with(&mut lend(Usage::STORAGE | Usage::COPY_SRC).0, &bytes, how, "COPY_DST");
+    }
+    refused(&mut GpuOptimizer::new(gpu(), description.clone()).unwrap(), &bytes, "none are bound");
 
     let mut wide = Description::new(adamw(Precision::default()));
     wide.add_tensor(Tensor::new("w", [3]));
     assert_eq!(loaded(CpuOptimizer::new(wide), &bytes).read_weights(id).unwrap(), expected);
+}
+
+#[test]
+fn saved_weights_that_the_cpu_path_cannot_reach_are_handed_to_the_caller() {
+    let describe = |storage| {
+        let mut description = Description::new(adamw(MASTER));
+        description.add_tensor(Tensor::new("first", [1]));
+        description.add_tensor(Tensor::new("w", [600_000]).storage(storage));
+        CpuOptimizer::new(description)
+    };
+    let original = trained(describe(Storage::Owned), 1);
+    let (bytes, id) = (saved(&original), id(&original, "w"));
+    let mut lending = describe(Storage::Borrowed).unwrap();
+    refused(&mut lending, &bytes, "`Checkpoint::read_weights`");
+
+    let checkpoint = Checkpoint::from_bytes(&bytes).unwrap();
+    assert!(checkpoint.read_weights("w").unwrap() == original.read_weights(id).unwrap());
+    assert!(checkpoint.read_weights("other").is_err());
+    load_with(&mut lending, &bytes, LoadOptions { weights: Weights::Owned, ..Default::default() })
+        .unwrap();
+    assert!(lending.read_state(id).unwrap() == original.read_state(id).unwrap());
 }
 
 /// The fixture has every kind of array, and its JSON twin the `contents` when it was saved.
@@ -260,8 +284,11 @@ fn version_1_still_loads() {
     assert_eq!(saved("sgd").column_rates, Some(vec![0.5, 2.0]));
 
     let description = checkpoint.description().clone();
-    let optimizer = loaded(CpuOptimizer::new(description), checkpoint.as_bytes());
+    let mut optimizer = CpuOptimizer::new(description).unwrap();
+    optimizer.load_from(&checkpoint, LoadOptions::default()).unwrap();
     let expected: BTreeMap<String, Vec<u32>> =
         serde_json::from_str(include_str!("../../fixtures/version-1.json")).unwrap();
     assert_eq!(contents(&optimizer), expected);
+    optimizer.step().unwrap();
+    assert_eq!(optimizer.report().unwrap().lr_factor, training().schedule.factor(3) as f32);
 }

@@ -2,7 +2,8 @@
 
 use burn::optim::GradientsParams;
 use fusestep_burn::fusestep::{
-    AdamW, Checkpoint, DynamicScale, Group, Lion, LossScale, Precision, StateFormat, StepOptions,
+    AdamW, Checkpoint, CpuOptimizer, Decay, Description, DynamicScale, Group, Lion, LoadOptions,
+    LossScale, Precision, Schedule, StateFormat, StepOptions, Tensor, Weights,
 };
 use fusestep_burn::{FusedConfig, FusedOptimizer};
 
@@ -100,6 +101,58 @@ fn a_refused_rule_is_refused_again_beside_a_new_parameter() {
         assert_refused(&mut resumed, LR, larger, grads, "lion");
         assert_eq!(resumed.core().description().tensors().count(), 1);
     }
+}
+
+#[test]
+fn saved_weights_are_not_passed_over_without_a_word() {
+    let mut description = Description::new(AdamW::default());
+    description.add_tensor(Tensor::new("0", SHAPES[0]));
+    let mut bytes = Vec::new();
+    CpuOptimizer::new(description).unwrap().save_to(&mut bytes, Weights::Owned).unwrap();
+    let checkpoint = Checkpoint::from_bytes(bytes).unwrap();
+
+    let mut optimizer = adamw(StepOptions::default());
+    let error = optimizer.load_from(&checkpoint).unwrap_err();
+    assert!(error.to_string().contains("holds the weights of \"0\""), "{error}");
+    let state_only = LoadOptions { weights: Weights::None, ..Default::default() };
+    optimizer.load_with(&checkpoint, state_only).unwrap();
+    train(&mut optimizer, model(&SHAPES[..1]), 0..1);
+    assert_eq!(state(&optimizer, "0").step, 1);
+}
+
+#[test]
+fn a_changed_schedule_that_is_over_is_refused_or_restarted() {
+    let mut saved = adamw(StepOptions::default());
+    let model = train(&mut saved, model(&SHAPES), 0..3);
+    let checkpoint = Checkpoint::from_bytes(saved.to_bytes().unwrap()).unwrap();
+    let schedule = Schedule { warmup_steps: 0, decay: Decay::Cosine { steps: 2, end_factor: 0.0 } };
+    let mut resumed = adamw(StepOptions { schedule, ..Default::default() });
+    let error = resumed.load_from(&checkpoint).unwrap_err();
+    assert!(error.to_string().contains("`restart_schedule`"), "{error}");
+
+    let restart = LoadOptions { restart_schedule: true, ..Default::default() };
+    resumed.load_with(&checkpoint, restart).unwrap();
+    train(&mut resumed, model, 3..4);
+    let report = resumed.report().unwrap();
+    assert_eq!(report.applied_steps, 4);
+    assert_close(&[report.lr_factor], &[1.0], 1e-6);
+}
+
+#[test]
+fn a_parameter_that_may_have_been_renamed_does_not_start_afresh() {
+    let [kept, moved] = SHAPES;
+    let mut description = Description::new(AdamW::default());
+    description.add_tensor(Tensor::new("0", kept));
+    description.add_tensor(Tensor::new("old", moved));
+    let mut bytes = Vec::new();
+    CpuOptimizer::new(description).unwrap().save_to(&mut bytes, Weights::None).unwrap();
+
+    let mut resumed = loaded(FusedConfig::new(AdamW::default()), &bytes);
+    let renamed = model(&SHAPES);
+    let grads = gradients(&renamed, 0);
+    assert_refused(&mut resumed, LR, renamed, grads, "may be its \"old\"");
+    train(&mut resumed, model(&[kept, [2, 2]]), 0..1);
+    assert_eq!(state(&resumed, "1").step, 1);
 }
 
 #[test]
