@@ -64,7 +64,7 @@ fn without_an_adapter_verify_fails_and_the_others_take_the_cpu() {
     assert_refused(fusestep("verify").envs([no_backend]), "found no adapter");
     let table = stdout(bench("--rule sgd --tensors 1x1000").envs([no_backend]));
     assert!(table.starts_with("Device cpu"), "{table}");
-    assert!(table.lines().last().unwrap().starts_with("sgd"), "{table}");
+    assert!(table.lines().any(|line| line.starts_with("sgd")), "{table}");
     let mut replay = fusestep("replay tests/cases/core/adam-random.json");
     let outcome = &json_lines(replay.envs([no_backend]))[0];
     assert_eq!((&outcome["device"], &outcome["passed"]), (&json!("cpu"), &json!(true)));

@@ -35,6 +35,30 @@ fn bench_counts_the_bytes_of_each_mode() {
 }
 
 #[test]
+fn short_steps_share_a_submit_and_latency_is_timed_apart() {
+    let record = &json_lines(&mut bench(&format!("{} --rule sgd --tensors 1x64", adapter())))[0];
+    for key in ["steps_per_submit", "latency_ms", "host_ms"] {
+        assert!(number(record, key) > 0.0, "{key} in {record}");
+    }
+    assert_ne!(record["latency_ms"], record["median_ms"]);
+    let on_cpu = &json_lines(&mut bench("--device cpu --rule sgd --tensors 1x64"))[0];
+    assert_eq!(
+        (&on_cpu["latency_ms"], &on_cpu["steps_per_submit"]),
+        (&on_cpu["median_ms"], &json!(1))
+    );
+}
+
+#[test]
+fn workloads_that_fit_a_cache_are_marked() {
+    let arguments = "--device cpu --rule adam --tensors 1x65536 --tensors 1x8388608";
+    let table = stdout(&mut bench(arguments));
+    assert!(table.contains(" 1.0*") && table.contains(" 128.0 "), "{table}");
+    assert!(table.contains("\n* Under 128 MiB"), "{table}");
+    let record = &json_lines(&mut bench("--device cpu --rule sgd --tensors 1x1000 --clip 1"))[0];
+    assert_eq!((&record["bytes_touched"], &record["fits_cache"]), (&json!(8000), &json!(true)));
+}
+
+#[test]
 fn bench_counts_only_visible_rows() {
     for device in ["--device cpu", &adapter()] {
         let arguments = "--rule sgd --tensors 2x50001 --row-len 10 --active-rows 0.25";
@@ -69,6 +93,7 @@ fn the_sweep_passes_over_formats_that_cannot_be_masked() {
 fn the_shape_that_tuning_prints_is_accepted() {
     let case = format!("{} --rule sgd --tensors 1x1000", adapter());
     let table = stdout(&mut bench(&format!("{case} --tune")));
+    assert!(table.ends_with("rematches.\n"), "{table}");
     let shape = table.split_once("--shape ").unwrap().1.split_once(',').unwrap().0;
     assert_eq!(json_lines(&mut bench(&format!("{case} --shape {shape}")))[0]["shape"], shape);
     assert_refused(&mut bench(&format!("{case} --shape 7x1")), "power of two");

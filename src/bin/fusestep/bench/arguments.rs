@@ -46,7 +46,7 @@ pub struct Arguments {
     /// Every rule and format, with and without clipping, at many sizes; the worst shares first
     #[arg(long)]
     pub all: bool,
-    /// Time several kernel shapes, and name the fastest
+    /// Time several kernel shapes, and name one that beats the default by more than noise
     #[arg(long, conflicts_with_all = ["all", "chart", "shape"])]
     pub tune: bool,
     /// The kernel shape, as --tune prints it

@@ -6,7 +6,7 @@ use anyhow::{Result, ensure};
 use plotters::element::DashedPathElement;
 use plotters::prelude::*;
 
-use super::measure::Record;
+use super::record::Record;
 use super::table::with_prefix;
 
 /// The palette of Okabe and Ito, which stays distinct with colour blindness.

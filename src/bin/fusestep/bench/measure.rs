@@ -2,70 +2,52 @@
 
 use anyhow::{Context, Result, ensure};
 use fusestep::verify::Check;
-use fusestep::{Backend, CpuOptimizer, GpuOptimizer, KernelShape, Optimizer, Precision};
-use rayon::prelude::*;
-use serde::Serialize;
+use fusestep::{Backend, CpuOptimizer, Gpu, GpuOptimizer, KernelShape, Optimizer, Precision};
 
 use super::case::{Case, shape_name};
 use super::ceiling::{self, Ceiling, Traffic};
-use super::timing::{self, Timestamps, wall_ms};
-use super::workload::{Listing, Mask, zeros};
+use super::check;
+use super::data::Data;
+use super::record::{CACHE_BYTES, Record};
+use super::submit::{self, Times, Timestamps};
+use super::timing::{self, Samples, Trial, wall_ms};
 use crate::Mismatch;
-use crate::device::{Device, Info};
+use crate::device::Device;
 
-/// How many of the ceiling's kernels go on from one trial turn to the timing proper.
+/// How many of the ceiling's kernels go on from their trial to the timing proper.
 const FINALISTS: usize = 2;
-
-/// The result of one case, and a line of `--json`.
-#[derive(Serialize)]
-pub struct Record<'a> {
-    #[serde(skip)]
-    pub case: Case<'a>,
-    rule: &'static str,
-    mode: String,
-    #[serde(flatten)]
-    workload: Listing<'a>,
-    #[serde(flatten)]
-    pub device: Info,
-    shape: Option<String>,
-    pub median_ms: f64,
-    pub quartiles_ms: [f64; 2],
-    samples: usize,
-    pub gpu_ms: Option<f64>,
-    pub ceiling_ms: f64,
-    ceiling_kernel: String,
-    pub ceiling_share: f64,
-    pub params_per_s: f64,
-    bytes_moved: u64,
-    pub gb_per_s: f64,
-    pub copy_gb_per_s: f64,
-    pub dispatches: usize,
-    pub bytes_per_param: f64,
-}
 
 #[derive(Clone, Copy)]
 enum Contestant {
-    Step,
-    StepByTimestamps,
-    Ceiling(usize),
+    /// As many steps as fill a submit.
+    Steps,
+    /// One call of `step`, and the wait for it.
+    Latency,
+    Ceiling(usize, Trial),
 }
 
 /// What differs between the backends.
 trait Timed {
-    fn step_ms(&mut self) -> Result<f64>;
+    /// The most steps in one sample. With 1, every sample is a latency.
+    const MAX_REPEATS: u32;
+
+    /// A way to time several steps in a row.
+    fn stopwatch(&self) -> impl Fn(&mut Self, u32) -> Result<Times> + use<Self>;
+    fn latency_ms(&mut self) -> Result<f64>;
     fn ceiling(&self, traffic: &Traffic) -> Result<Box<dyn Ceiling>>;
     fn copy_gb_per_s(&self) -> Result<f64>;
-
-    fn count_dispatches(&mut self) -> Result<usize> {
-        Ok(0)
-    }
-
-    /// A way to time a step by the device's clock, if it has one.
-    fn device_clock(&self) -> Option<impl Fn(&mut Self) -> Result<f64> + use<Self>>;
+    fn count_dispatches(&mut self) -> Result<usize>;
 }
 
 impl Timed for CpuOptimizer {
-    fn step_ms(&mut self) -> Result<f64> {
+    // There is no submit whose cost several steps could share.
+    const MAX_REPEATS: u32 = 1;
+
+    fn stopwatch(&self) -> impl Fn(&mut Self, u32) -> Result<Times> + use<> {
+        |this, _| Ok(Times { run_ms: this.latency_ms()?, host_ms: None, device_ms: None })
+    }
+
+    fn latency_ms(&mut self) -> Result<f64> {
         wall_ms(|| Ok(self.step()?))
     }
 
@@ -77,16 +59,27 @@ impl Timed for CpuOptimizer {
         ceiling::cpu::copy_gb_per_s()
     }
 
-    fn device_clock(&self) -> Option<impl Fn(&mut Self) -> Result<f64> + use<>> {
-        None::<fn(&mut Self) -> Result<f64>>
+    fn count_dispatches(&mut self) -> Result<usize> {
+        Ok(0)
     }
 }
 
 impl Timed for GpuOptimizer {
-    fn step_ms(&mut self) -> Result<f64> {
+    const MAX_REPEATS: u32 = submit::MAX_REPEATS;
+
+    fn stopwatch(&self) -> impl Fn(&mut Self, u32) -> Result<Times> + use<> {
+        // Every step writes the buffer that holds the loss scale.
+        let clock = Timestamps::new(self.gpu(), &self.loss_scale_range());
+        let gpu = self.gpu().clone();
+        move |this, steps| {
+            submit::time(&gpu, steps, clock.as_ref(), |encoder| Ok(this.record(encoder)?))
+        }
+    }
+
+    fn latency_ms(&mut self) -> Result<f64> {
         wall_ms(|| {
             self.step()?;
-            timing::wait(self.gpu())
+            submit::wait(self.gpu())
         })
     }
 
@@ -101,11 +94,23 @@ impl Timed for GpuOptimizer {
     fn count_dispatches(&mut self) -> Result<usize> {
         Ok(self.dispatches()?)
     }
+}
 
-    fn device_clock(&self) -> Option<impl Fn(&mut Self) -> Result<f64> + use<>> {
-        let (clock, gpu) = (Timestamps::new(self.gpu())?, self.gpu().clone());
-        Some(move |this: &mut Self| clock.time(&gpu, |encoder| Ok(this.record(encoder)?)))
-    }
+fn gpu_optimizer(gpu: &Gpu, case: &Case) -> Result<GpuOptimizer> {
+    let gpu = gpu.clone().with_shape(case.shape.unwrap_or(gpu.shape()))?;
+    Ok(GpuOptimizer::new(&gpu, case.description())?)
+}
+
+/// Times a case that has passed its checks once more, in new memory and without its ceiling.
+pub fn time_again(gpu: &Gpu, case: &Case, seconds: f64) -> Result<f64> {
+    let mut optimizer = gpu_optimizer(gpu, case)?;
+    Data::write_grads(&mut optimizer, case)?.write_weights(&mut optimizer)?;
+    // The first step touches the pages of the state.
+    optimizer.latency_ms()?;
+    let stopwatch = optimizer.stopwatch();
+    let mut ms_each = |steps| Ok(stopwatch(&mut optimizer, steps)?.run_ms);
+    let steps = timing::trial(GpuOptimizer::MAX_REPEATS, &mut ms_each)?.repeats;
+    timing::median_alone(seconds, || ms_each(steps))
 }
 
 /// Measures cases on one device, and remembers what they share.
@@ -135,14 +140,14 @@ impl<'a> Bench<'a> {
                 self.measure_on(&Device::Cpu, CpuOptimizer::new(case.description())?, case)
             }
             Device::Gpu(gpu) => {
-                let gpu = gpu.clone().with_shape(case.shape.unwrap_or(gpu.shape()))?;
-                let optimizer = GpuOptimizer::new(&gpu, case.description())?;
-                self.measure_on(&Device::Gpu(gpu), optimizer, case)
+                let optimizer = gpu_optimizer(gpu, case)?;
+                self.measure_on(&Device::Gpu(optimizer.gpu().clone()), optimizer, case)
             }
         }
     }
 
-    fn check(&mut self, device: &Device, case: &Case) -> Result<()> {
+    /// The longer and stricter check on small tensors, once for each mode and shape.
+    fn check_arithmetic(&mut self, device: &Device, case: &Case) -> Result<()> {
         let key = (case.check(), case.shape);
         if !self.passed.contains(&key) {
             let comparison = device.check(&key.0)?;
@@ -161,100 +166,109 @@ impl<'a> Bench<'a> {
     where
         Optimizer<B>: Timed,
     {
-        self.check(device, case)?;
+        // The workload's own check comes first, so that a tool which captures shaders from a
+        // driver gets the timed ones first.
+        let data = Data::write_grads(&mut optimizer, case)?;
+        check::run(&mut optimizer, &data)?;
+        self.check_arithmetic(device, case)?;
+        let mask = data.write_weights(&mut optimizer)?;
+
         let copy_gb_per_s = self.copy_gb_per_s.map_or_else(|| optimizer.copy_gb_per_s(), Ok)?;
         self.copy_gb_per_s = Some(copy_gb_per_s);
-        let mask = case.workload.mask()?;
-        fill(&mut optimizer, case, mask.as_ref())?;
         let traffic = Traffic::new(optimizer.description(), mask)?;
         let mut ceiling = optimizer.ceiling(&traffic)?;
-        let finalists = finalists(&mut *ceiling)?;
+        let race = race(&mut optimizer, &mut *ceiling, self.seconds)?;
 
-        // The first step builds pipelines and touches the pages of the state.
-        optimizer.step_ms()?;
-        let clock = optimizer.device_clock();
-        let mut contestants = vec![Contestant::Step];
-        contestants.extend(finalists.iter().copied().map(Contestant::Ceiling));
-        contestants.extend(clock.as_ref().map(|_| Contestant::StepByTimestamps));
-        let samples = timing::interleave(&contestants, self.seconds, |who| match (who, &clock) {
-            (Contestant::Ceiling(kernel), _) => ceiling.time(kernel),
-            (Contestant::StepByTimestamps, Some(clock)) => clock(&mut optimizer),
-            _ => optimizer.step_ms(),
-        })?;
-        let report = optimizer.report()?;
-        ensure!(
-            (report.skipped_steps, report.total_non_finite) == (0, 0),
-            Mismatch(
-                "steps were skipped or met non-finite gradients, so their times are void".into()
-            )
-        );
-
-        let (step, by_timestamps) = (&samples[0], samples.get(1 + finalists.len()));
-        let (ceiling_ms, kernel) = (samples[1..].iter().map(timing::Samples::median))
-            .zip(finalists)
-            .min_by(|a, b| a.0.total_cmp(&b.0))
-            .expect("a ceiling has kernels");
-        let (median_ms, params) = (step.median(), case.workload.params());
+        let (median_ms, params) = (race.steps.median(), case.workload.params());
+        let median_of = |time: fn(&Times) -> Option<f64>| {
+            Samples::new(race.submits.iter().filter_map(time)).map(|samples| samples.median())
+        };
         Ok(Record {
             case: *case,
             rule: case.rule(),
             mode: case.features(),
-            workload: case.workload.listing(),
             device: device.info(),
             shape: case.shape.map(shape_name),
             median_ms,
-            quartiles_ms: [0.25, 0.75].map(|share| step.quantile(share)),
-            samples: step.count(),
-            // Some drivers give no timestamps for empty passes.
-            gpu_ms: by_timestamps.map(timing::Samples::median).filter(|&ms| ms > 0.0),
-            ceiling_ms,
-            ceiling_kernel: ceiling.names().swap_remove(kernel),
-            ceiling_share: ceiling_ms / median_ms,
+            quartiles_ms: [0.25, 0.75].map(|share| race.steps.quantile(share)),
+            samples: race.steps.count(),
+            steps_per_submit: race.steps_per_submit,
+            latency_ms: race.latency_ms.unwrap_or(median_ms),
+            host_ms: median_of(|times| times.host_ms),
+            gpu_ms: median_of(|times| times.device_ms),
+            ceiling_ms: race.ceiling_ms,
+            ceiling_kernel: ceiling.names().swap_remove(race.ceiling_kernel),
+            ceiling_share: race.ceiling_ms / median_ms,
             params_per_s: params as f64 / median_ms * 1e3,
-            bytes_moved: traffic.bytes(),
-            gb_per_s: traffic.bytes() as f64 / median_ms / 1e6,
+            bytes_moved: traffic.bytes_moved(),
+            gb_per_s: traffic.bytes_moved() as f64 / median_ms / 1e6,
             copy_gb_per_s,
+            bytes_touched: traffic.bytes_touched(),
+            fits_cache: traffic.bytes_touched() < CACHE_BYTES,
             dispatches: optimizer.count_dispatches()?,
             bytes_per_param: optimizer.held_bytes() as f64 / params as f64,
+            workload: case.workload.listing(),
         })
     }
 }
 
-fn finalists(ceiling: &mut dyn Ceiling) -> Result<Vec<usize>> {
-    let kernels = ceiling.names().len();
-    let trial = |kernel| Ok((timing::best_of_turn(|| ceiling.time(kernel))?, kernel));
-    let mut ranking = (0..kernels).map(trial).collect::<Result<Vec<_>>>()?;
-    ranking.sort_by(|a, b| a.0.total_cmp(&b.0));
-    Ok(ranking.into_iter().take(FINALISTS).map(|(_, kernel)| kernel).collect())
+/// The times of a step and of its ceiling, taken in turns.
+struct Race {
+    steps: Samples,
+    steps_per_submit: u32,
+    /// The other clocks' view of the same steps.
+    submits: Vec<Times>,
+    latency_ms: Option<f64>,
+    ceiling_ms: f64,
+    ceiling_kernel: usize,
 }
 
-/// Writes random weights and gradients. Tensors take overlapping parts of one pool, which keeps
-/// this short.
-fn fill<B: Backend>(optimizer: &mut Optimizer<B>, case: &Case, mask: Option<&Mask>) -> Result<()> {
-    const SLACK: usize = 1 << 16;
-    let description = optimizer.description();
-    let tensors: Vec<_> = description
-        .tensors()
-        .map(|(id, tensor)| (id, tensor.rows() as usize, tensor.elements() as usize))
-        .collect();
-    let mut pool: Vec<f32> = zeros(case.workload.largest() as usize + SLACK)?;
-    pool.par_chunks_mut(SLACK).enumerate().for_each(|(index, part)| {
-        let mut random = fastrand::Rng::with_seed(index as u64);
-        part.fill_with(|| random.i32(..) as f32 / i32::MAX as f32);
-    });
-    let mut random = fastrand::Rng::with_seed(1);
-    for &(id, _, elements) in &tensors {
-        optimizer.write_weights(id, &pool[random.usize(..SLACK)..][..elements])?;
-    }
-    if let Some(scale) = case.mode.safe_loss_scale() {
-        pool.par_iter_mut().for_each(|value| *value *= scale as f32);
-    }
-    let mut flags = mask.map(|mask| &mask.flags[..]);
-    for (id, rows, elements) in tensors {
-        optimizer.write_grads(id, &pool[random.usize(..SLACK)..][..elements])?;
-        if let Some(flags) = &mut flags {
-            optimizer.write_mask(id, flags.split_off(..rows))?;
+fn race<B: Backend>(
+    optimizer: &mut Optimizer<B>,
+    ceiling: &mut dyn Ceiling,
+    seconds: f64,
+) -> Result<Race>
+where
+    Optimizer<B>: Timed,
+{
+    let max_repeats = <Optimizer<B>>::MAX_REPEATS;
+    let kernels = 0..ceiling.names().len();
+    let trial = |kernel| Ok((kernel, timing::trial(max_repeats, |n| ceiling.time(kernel, n))?));
+    let mut finalists = kernels.map(trial).collect::<Result<Vec<_>>>()?;
+    finalists.sort_by(|a, b| a.1.ms_each.total_cmp(&b.1.ms_each));
+    finalists.truncate(FINALISTS);
+
+    let (stopwatch, mut steps_taken) = (optimizer.stopwatch(), u64::from(check::STEPS));
+    let Trial { repeats: steps_per_submit, .. } = timing::trial(max_repeats, |steps| {
+        steps_taken += u64::from(steps);
+        Ok(stopwatch(optimizer, steps)?.run_ms)
+    })?;
+
+    let mut contestants = vec![Contestant::Steps];
+    contestants.extend(finalists.iter().map(|&(kernel, trial)| Contestant::Ceiling(kernel, trial)));
+    contestants.extend((max_repeats > 1).then_some(Contestant::Latency));
+    let mut submits = Vec::new();
+    let samples = timing::interleave(&contestants, seconds, |contestant| match contestant {
+        Contestant::Steps => {
+            steps_taken += u64::from(steps_per_submit);
+            let times = stopwatch(optimizer, steps_per_submit)?;
+            submits.extend(times.host_ms.map(|_| times));
+            Ok(times.run_ms)
         }
-    }
-    Ok(optimizer.wait()?)
+        Contestant::Latency => {
+            steps_taken += 1;
+            optimizer.latency_ms()
+        }
+        Contestant::Ceiling(kernel, trial) => ceiling.time(kernel, trial.repeats),
+    })?;
+    check::all_applied(optimizer, steps_taken).context("the times are void")?;
+
+    let mut samples = samples.into_iter();
+    let steps = samples.next().expect("the steps come first");
+    let (ceiling_kernel, ceiling_ms) = (finalists.iter().zip(&mut samples))
+        .map(|(&(kernel, _), samples)| (kernel, samples.median()))
+        .min_by(|a, b| a.1.total_cmp(&b.1))
+        .expect("a ceiling has kernels");
+    let latency_ms = samples.next().map(|samples| samples.median());
+    Ok(Race { steps, steps_per_submit, submits, latency_ms, ceiling_ms, ceiling_kernel })
 }

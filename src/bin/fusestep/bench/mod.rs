@@ -4,11 +4,16 @@ mod arguments;
 mod case;
 mod ceiling;
 mod chart;
+mod check;
+mod data;
 mod measure;
 mod model_file;
 mod models;
+mod record;
+mod submit;
 mod table;
 mod timing;
+mod tune;
 mod workload;
 
 use std::io::{self, Write};
@@ -19,7 +24,7 @@ use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
 use crate::device::{self, Choice, Device};
 pub use arguments::Arguments;
-use measure::{Bench, Record};
+use measure::Bench;
 use table::Table;
 
 pub fn run(arguments: &Arguments, choice: &Choice, out: &mut impl Write) -> Result<()> {
@@ -66,11 +71,9 @@ pub fn run(arguments: &Arguments, choice: &Choice, out: &mut impl Write) -> Resu
         records.sort_by(|a, b| a.ceiling_share.total_cmp(&b.ceiling_share));
         records.iter().try_for_each(|record| table.write(record, out))?;
     }
-    if let Some(shape) = fastest_shape(&records).filter(|_| arguments.tune) {
-        let advice = format!(
-            "Fastest: --shape {}, or `gpu.with_shape({shape:?})` in the library.",
-            case::shape_name(shape)
-        );
+    table.finish(&records, out)?;
+    if let (true, Device::Gpu(gpu)) = (arguments.tune, &device) {
+        let advice = tune::advise(gpu, &records, arguments.seconds())?;
         match arguments.json {
             true => writeln!(io::stderr(), "{advice}")?,
             false => writeln!(out, "\n{advice}")?,
@@ -88,26 +91,8 @@ fn shapes(arguments: &Arguments, device: &Device) -> Result<Vec<Option<KernelSha
         );
         return Ok(vec![None]);
     };
-    let first = arguments.shape.unwrap_or(gpu.shape());
-    let mut shapes = vec![Some(first)];
-    if arguments.tune {
-        let (threads, rounds): (_, &[u32]) = match gpu.is_software() {
-            true => ([8, 32, 128], &[4, 16, 32]),
-            false => ([64, 128, 256], &[1, 2, 4, 8]),
-        };
-        let grid = threads
-            .into_iter()
-            .flat_map(|threads| rounds.iter().map(move |&rounds| KernelShape { threads, rounds }));
-        shapes.extend(grid.filter(|&shape| shape != first).map(Some));
-    }
-    Ok(shapes)
-}
-
-/// The shape whose times have the lowest product, so that every workload counts equally.
-fn fastest_shape(records: &[Record]) -> Option<KernelShape> {
-    let cost = |shape: &KernelShape| -> f64 {
-        let with_shape = records.iter().filter(|record| record.case.shape == Some(*shape));
-        with_shape.map(|record| record.median_ms.ln()).sum()
-    };
-    records.iter().filter_map(|record| record.case.shape).min_by(|a, b| cost(a).total_cmp(&cost(b)))
+    Ok(match arguments.tune {
+        true => tune::shapes(gpu).into_iter().map(Some).collect(),
+        false => vec![Some(arguments.shape.unwrap_or(gpu.shape()))],
+    })
 }

@@ -5,19 +5,25 @@ use std::io::Write;
 use anyhow::Result;
 
 use super::case::{Case, shape_name};
-use super::measure::Record;
+use super::record::{CACHE_BYTES, Record};
 
 /// A heading, whether only a wgpu device has the column, and its cell.
 type Figure = (&'static str, bool, fn(&Record) -> String);
 
-const FIGURES: [Figure; 10] = [
+const FIGURES: [Figure; 13] = [
     ("params", false, |record| with_prefix(record.case.workload.params() as f64)),
+    ("   MiB ", false, |record| {
+        let mark = if record.fits_cache { '*' } else { ' ' };
+        format!("{:.1}{mark}", record.bytes_touched as f64 / f64::from(1 << 20))
+    }),
     ("step ms", false, |record| digits(record.median_ms)),
     ("spread", false, |record| {
         let [low, high] = record.quartiles_ms;
         format!("±{:.0}%", 50.0 * (high - low) / record.median_ms)
     }),
     ("device ms", true, |record| record.gpu_ms.map_or("-".into(), digits)),
+    ("host ms", true, |record| record.host_ms.map_or("-".into(), digits)),
+    ("latency ms", true, |record| digits(record.latency_ms)),
     ("params/s", false, |record| with_prefix(record.params_per_s)),
     ("  GB/s", false, |record| digits(record.gb_per_s)),
     ("ceiling ms", false, |record| digits(record.ceiling_ms)),
@@ -84,6 +90,18 @@ impl Table {
         }
         writeln!(out, "{}", line(&|at| labels[at].clone(), &|column| column.2(record)))?;
         self.has_heading = true;
+        Ok(())
+    }
+
+    /// Explains the mark, if a row has it.
+    pub fn finish(self, records: &[Record], out: &mut impl Write) -> Result<()> {
+        if !self.json && records.iter().any(|record| record.fits_cache) {
+            let mib = CACHE_BYTES >> 20;
+            writeln!(
+                out,
+                "\n* Under {mib} MiB, a workload may stay in a cache, so its speed is not that of memory."
+            )?;
+        }
         Ok(())
     }
 }

@@ -3,17 +3,28 @@
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
-use fusestep::{Gpu, wgpu};
 
 /// How long one contestant runs before the next has its turn.
 const TURN: Duration = Duration::from_millis(10);
 /// The median of fewer turns would be at the mercy of one hiccup.
 const MIN_ROUNDS: usize = 3;
+/// A trial gives up on [`MIN_ROUNDS`] samples after this long, since no hiccup explains that.
+const LONG_TRIAL: Duration = Duration::from_millis(100);
+/// How long the work of one submit should last. Submitting and waiting cost about a tenth of a
+/// millisecond, which is as long as a whole step on a fast GPU.
+const SUBMIT_MS: f64 = 5.0;
 
 /// Times in milliseconds, in ascending order. Never empty.
 pub struct Samples(Vec<f64>);
 
 impl Samples {
+    /// `None` if there are no times.
+    pub fn new(times: impl IntoIterator<Item = f64>) -> Option<Self> {
+        let mut times: Vec<_> = times.into_iter().collect();
+        times.sort_by(f64::total_cmp);
+        (!times.is_empty()).then_some(Self(times))
+    }
+
     pub fn quantile(&self, share: f64) -> f64 {
         let at = share * (self.0.len() - 1) as f64;
         let (low, high) = (self.0[at as usize], self.0[at.ceil() as usize]);
@@ -46,9 +57,34 @@ fn turn(mut time: impl FnMut() -> Result<f64>) -> Result<Vec<f64>> {
     Ok(samples.split_off(usize::from(samples.len() > 1)))
 }
 
-/// The shortest time in one turn: a quick way to rank contestants.
-pub fn best_of_turn(time: impl FnMut() -> Result<f64>) -> Result<f64> {
-    Ok(turn(time)?.into_iter().fold(f64::INFINITY, f64::min))
+/// The shortest of a few times.
+fn best_of_few(mut time: impl FnMut() -> Result<f64>) -> Result<f64> {
+    let (start, mut best, mut samples) = (Instant::now(), time()?, 1);
+    while start.elapsed() < if samples < MIN_ROUNDS { LONG_TRIAL } else { TURN } {
+        (best, samples) = (best.min(time()?), samples + 1);
+    }
+    Ok(best)
+}
+
+/// How often to repeat some work in one submit, and a first estimate of its time.
+#[derive(Clone, Copy)]
+pub struct Trial {
+    pub repeats: u32,
+    pub ms_each: f64,
+}
+
+/// Finds the repeats that last about [`SUBMIT_MS`]. `ms_each` submits that many, and returns the
+/// time of one. With few repeats that is mostly the submit's own cost, so it takes several tries.
+pub fn trial(max_repeats: u32, mut ms_each: impl FnMut(u32) -> Result<f64>) -> Result<Trial> {
+    let mut repeats = 1;
+    loop {
+        let ms_each = best_of_few(|| ms_each(repeats))?;
+        let wanted = ((SUBMIT_MS / ms_each).round() as u32).min(max_repeats);
+        if wanted <= repeats + repeats / 8 {
+            return Ok(Trial { repeats: repeats.max(wanted), ms_each });
+        }
+        repeats = wanted;
+    }
 }
 
 /// Gives the contestants turns until they have had `seconds` each, on average.
@@ -64,87 +100,33 @@ pub fn interleave<C: Copy>(
             samples.extend(turn(|| time(contestant))?);
         }
     }
-    samples.iter_mut().for_each(|samples| samples.sort_by(f64::total_cmp));
-    Ok(samples.into_iter().map(Samples).collect())
+    Ok(samples.into_iter().map(|times| Samples::new(times).expect("a turn has a time")).collect())
 }
 
-pub fn wait(gpu: &Gpu) -> Result<()> {
-    gpu.device().poll(wgpu::PollType::wait_indefinitely())?;
-    Ok(())
+/// The median time of something that has no rival, over about `seconds`.
+pub fn median_alone(seconds: f64, mut time: impl FnMut() -> Result<f64>) -> Result<f64> {
+    Ok(interleave(&[()], seconds, |()| time())?[0].median())
 }
 
-/// Records, submits and waits.
-pub fn complete(
-    gpu: &Gpu,
-    record: impl FnOnce(&mut wgpu::CommandEncoder) -> Result<()>,
-) -> Result<()> {
-    let mut encoder = gpu.device().create_command_encoder(&Default::default());
-    record(&mut encoder)?;
-    gpu.queue().submit([encoder.finish()]);
-    wait(gpu)
-}
+#[cfg(test)]
+mod tests {
+    use super::*;
 
-pub fn buffer(gpu: &Gpu, size: u64, usage: wgpu::BufferUsages) -> wgpu::Buffer {
-    let label = Some("fusestep bench");
-    gpu.device().create_buffer(&wgpu::BufferDescriptor {
-        label,
-        size,
-        usage,
-        mapped_at_creation: false,
-    })
-}
-
-/// The device's own clock.
-pub struct Timestamps {
-    queries: wgpu::QuerySet,
-    resolved: wgpu::Buffer,
-    readable: wgpu::Buffer,
-}
-
-impl Timestamps {
-    pub fn new(gpu: &Gpu) -> Option<Self> {
-        use wgpu::BufferUsages as Usage;
-        let ty = wgpu::QueryType::Timestamp;
-        gpu.device().features().contains(wgpu::Features::TIMESTAMP_QUERY).then(|| Self {
-            queries: gpu.device().create_query_set(&wgpu::QuerySetDescriptor {
-                label: None,
-                ty,
-                count: 2,
-            }),
-            resolved: buffer(gpu, 16, Usage::QUERY_RESOLVE | Usage::COPY_SRC),
-            readable: buffer(gpu, 16, Usage::MAP_READ | Usage::COPY_DST),
-        })
+    /// The repeats on a device where a submit costs 0.15 ms, and the first one stalls.
+    fn repeats_for(step_ms: f64) -> f64 {
+        let mut stall = 20.0;
+        let device =
+            |repeats| Ok(step_ms + (0.15 + std::mem::take(&mut stall)) / f64::from(repeats));
+        trial(1000, device).unwrap().repeats.into()
     }
 
-    /// The milliseconds that the device spends on what `record` records.
-    pub fn time(
-        &self,
-        gpu: &Gpu,
-        record: impl FnOnce(&mut wgpu::CommandEncoder) -> Result<()>,
-    ) -> Result<f64> {
-        // Empty passes, because a timestamp between passes needs a further feature.
-        let stamp = |encoder: &mut wgpu::CommandEncoder, index| {
-            let timestamp_writes = Some(wgpu::ComputePassTimestampWrites {
-                query_set: &self.queries,
-                beginning_of_pass_write_index: None,
-                end_of_pass_write_index: Some(index),
-            });
-            encoder
-                .begin_compute_pass(&wgpu::ComputePassDescriptor { label: None, timestamp_writes });
-        };
-        complete(gpu, |encoder| {
-            stamp(encoder, 0);
-            record(encoder)?;
-            stamp(encoder, 1);
-            encoder.resolve_query_set(&self.queries, 0..2, &self.resolved, 0);
-            encoder.copy_buffer_to_buffer(&self.resolved, 0, &self.readable, 0, 16);
-            // A failed mapping surfaces when the range is taken.
-            encoder.map_buffer_on_submit(&self.readable, wgpu::MapMode::Read, .., drop);
-            Ok(())
-        })?;
-        let [start, end]: [u64; 2] =
-            bytemuck::pod_read_unaligned(&self.readable.get_mapped_range(..)?);
-        self.readable.unmap();
-        Ok(end.saturating_sub(start) as f64 * f64::from(gpu.queue().get_timestamp_period()) / 1e6)
+    #[test]
+    fn a_submit_lasts_about_five_milliseconds_whatever_its_own_cost() {
+        for step_ms in [0.006, 0.02, 0.15, 1.2] {
+            let work_ms = repeats_for(step_ms) * step_ms;
+            assert!((4.5..5.5).contains(&work_ms), "{work_ms} ms of steps that take {step_ms}");
+        }
+        assert_eq!(repeats_for(400.0), 1.0);
+        assert_eq!(repeats_for(0.001), 1000.0);
     }
 }

@@ -109,11 +109,11 @@ impl Ceiling for Kernels {
         self.kernels.iter().map(name).collect()
     }
 
-    fn time(&mut self, kernel: usize) -> Result<f64> {
+    fn time(&mut self, kernel: usize, repeats: u32) -> Result<f64> {
         let Kernel { tile, prefetches, threaded } = self.kernels[kernel];
         let mut jobs = jobs(&mut self.memory, &self.arrays, self.job_len);
-        wall_ms(|| {
-            for &updates in self.passes {
+        let total_ms = wall_ms(|| {
+            for &updates in (0..repeats).flat_map(|_| self.passes) {
                 let work = |(job, runs): (&mut Job, &Vec<_>)| {
                     let (arrays, tile) =
                         if updates { (&mut job[..], tile) } else { (&mut job[..1], self.job_len) };
@@ -127,7 +127,8 @@ impl Ceiling for Kernels {
                 }
             }
             Ok(())
-        })
+        })?;
+        Ok(total_ms / f64::from(repeats))
     }
 }
 
@@ -198,9 +199,11 @@ fn add(key: u64, vector: &mut [u8; 32]) {
 pub fn copy_gb_per_s() -> Result<f64> {
     let (source, mut target) = (allocate(COPY_BYTES)?, allocate(COPY_BYTES)?);
     let share = source.len().div_ceil(rayon::current_num_threads());
-    gb_per_s(COPY_BYTES, || {
-        let pairs = target.par_chunks_mut(share).zip(source.par_chunks(share));
-        pairs.for_each(|(target, source)| target.copy_from_slice(source));
-        Ok(())
+    gb_per_s(COPY_BYTES, 1, |_| {
+        wall_ms(|| {
+            let pairs = target.par_chunks_mut(share).zip(source.par_chunks(share));
+            pairs.for_each(|(target, source)| target.copy_from_slice(source));
+            Ok(())
+        })
     })
 }

@@ -8,11 +8,11 @@ use wgpu::BufferUsages as Usage;
 use wgpu::util::DeviceExt;
 
 use super::{BLOCK, COPY_BYTES, Ceiling, Traffic, gb_per_s, noise};
-use crate::bench::timing::{buffer, complete, wall_ms};
+use crate::bench::submit::{self, bind, buffer, complete, pipeline};
 
 const SHADER: &str = include_str!("../../../../../shaders/ceiling.wgsl");
 /// Threads in a workgroup, and units for each thread.
-const HARDWARE_SHAPES: &[(u64, u64)] = &[(64, 1), (128, 1), (256, 1), (128, 2), (256, 4), (64, 8)];
+const HARDWARE_SHAPES: &[(u64, u64)] = &[(64, 1), (128, 1), (256, 1), (128, 4), (256, 4), (64, 8)];
 const SOFTWARE_SHAPES: &[(u64, u64)] = &[(8, 32), (8, 512), (32, 64), (256, 16)];
 const MAX_WORKGROUPS: u64 = 65535;
 
@@ -67,25 +67,38 @@ fn word_type(bytes_in_block: u64, unit: u64) -> (&'static str, u64) {
     }
 }
 
-/// The bindings and forwarders that the shader expects, for units of `unit` elements.
+/// The bindings, `Unit`, `load` and `store` that the shader expects, for units of `unit` elements.
 fn declarations(traffic: &Traffic, unit: u64) -> Result<String> {
     let grads = word_type(traffic.arrays.grads, unit).0;
-    let mut source = format!(
-        "@group(0) @binding(1) var<storage> grads: array<{grads}>;
-        fn fold(unit: {grads}) -> u32 {{ return dot(unit, {grads}(1u)); }}\n"
-    );
-    let (mut loads, mut stores) = (String::new(), String::new());
+    let [mut bindings, mut fields, mut loads, mut stores] = [const { String::new() }; 4];
     for (n, &bytes) in (2..).zip(&traffic.arrays.updated) {
         let (word, shared) = word_type(bytes, unit);
-        writeln!(source, "@group(0) @binding({n}) var<storage, read_write> a{n}: array<{word}>;")?;
-        if shared == 1 {
-            writeln!(loads, "let x{n} = a{n}[at];")?;
-            writeln!(stores, "a{n}[at] = x{n} + key;")?;
-        } else {
-            writeln!(stores, "if at % {shared}u == 0u {{ a{n}[at / {shared}u] += key; }}")?;
-        }
+        writeln!(
+            bindings,
+            "@group(0) @binding({n}) var<storage, read_write> a{n}: array<{word}>;"
+        )?;
+        writeln!(fields, "x{n}: {word},")?;
+        let (owner, place) = match shared {
+            1 => (String::new(), format!("a{n}[unit.at]")),
+            _ => (format!("if unit.at % {shared}u == 0u"), format!("a{n}[unit.at / {shared}u]")),
+        };
+        writeln!(loads, "{owner} {{ unit.x{n} = {place}; }}")?;
+        writeln!(stores, "{owner} {{ {place} = unit.x{n} + unit.key; }}")?;
     }
-    Ok(format!("{source}fn update(at: u32, key: u32) {{\n{loads}{stores}}}\n"))
+    Ok(format!(
+        "@group(0) @binding(1) var<storage> grads: array<{grads}>;
+        {bindings}
+        struct Unit {{ at: u32, key: u32, {fields} }}
+        fn load(at: u32) -> Unit {{
+            var unit: Unit;
+            unit.at = at;
+            let read = grads[at];
+            if UPDATES {{ {loads} }}
+            unit.key = dot(read, {grads}(1u));
+            return unit;
+        }}
+        fn store(unit: Unit) {{ {stores} }}"
+    ))
 }
 
 /// For each window, the shader's `Work` and its count of units.
@@ -123,39 +136,6 @@ fn strip(traffic: &Traffic, unit: u64) -> u64 {
     }
 }
 
-fn pipeline(gpu: &Gpu, source: String) -> wgpu::ComputePipeline {
-    let source = wgpu::ShaderSource::Wgsl(source.into());
-    let label = Some("fusestep ceiling");
-    gpu.device().create_compute_pipeline(&wgpu::ComputePipelineDescriptor {
-        label,
-        layout: None,
-        module: &gpu.device().create_shader_module(wgpu::ShaderModuleDescriptor { label, source }),
-        entry_point: None,
-        compilation_options: Default::default(),
-        cache: None,
-    })
-}
-
-fn bind<'a>(
-    gpu: &Gpu,
-    pipeline: &wgpu::ComputePipeline,
-    buffers: impl Iterator<Item = &'a wgpu::Buffer>,
-) -> wgpu::BindGroup {
-    let entries: Vec<_> = (0..)
-        .zip(buffers)
-        .map(|(binding, buffer)| wgpu::BindGroupEntry {
-            binding,
-            resource: buffer.as_entire_binding(),
-        })
-        .collect();
-    let layout = &pipeline.get_bind_group_layout(0);
-    gpu.device().create_bind_group(&wgpu::BindGroupDescriptor {
-        label: None,
-        layout,
-        entries: &entries,
-    })
-}
-
 impl Kernels {
     pub fn new(gpu: &Gpu, traffic: &Traffic) -> Result<Self> {
         let limits = gpu.device().limits();
@@ -173,17 +153,26 @@ impl Kernels {
 
         let kernel = |&(threads, rounds): &(u64, u64)| {
             let mut launches = Vec::new();
+            // A software adapter waits for each load, so it gains nothing from overlapping them.
+            let overlaps = rounds >= 4 && !gpu.is_software();
             for updates in traffic.passes() {
                 let constants = format!(
                     "const THREADS = {threads}u; const ROUNDS = {rounds}u; const STRIP = {strip}u;
-                    const MASKED = {masked}; const UPDATES = {updates};"
+                    const MASKED = {masked}; const UPDATES = {updates}; const OVERLAPS = {overlaps};"
                 );
-                let pipeline = pipeline(gpu, [SHADER, &declarations, &constants].concat());
-                launches.extend(work.iter().map(|(work, units)| Launch {
-                    pipeline: pipeline.clone(),
-                    bindings: bind(gpu, &pipeline, std::iter::once(work).chain(&arrays)),
-                    workgroups: units.div_ceil(threads * rounds).max(1),
-                }));
+                let pipeline = pipeline(gpu, &[SHADER, &declarations, &constants].concat());
+                for (work, units) in &work {
+                    let buffers = std::iter::once(work).chain(&arrays);
+                    launches.push(Launch {
+                        bindings: bind(
+                            gpu,
+                            &pipeline,
+                            buffers.map(wgpu::Buffer::as_entire_binding),
+                        ),
+                        pipeline: pipeline.clone(),
+                        workgroups: units.div_ceil(threads * rounds).max(1),
+                    });
+                }
             }
             (format!("{threads} threads, {rounds} times {unit} elements each"), launches)
         };
@@ -191,13 +180,14 @@ impl Kernels {
         let ceiling = Self { gpu: gpu.clone(), kernels };
         // Some drivers compile a pipeline on its first use, so one workgroup of each runs now.
         for kernel in 0..shapes.len() {
-            ceiling.run(kernel, |_| 1)?;
+            ceiling.run(kernel, 1, |_| 1)?;
         }
         Ok(ceiling)
     }
 
-    fn run(&self, kernel: usize, workgroups: impl Fn(&Launch) -> u64) -> Result<()> {
-        complete(&self.gpu, |encoder| {
+    /// Like a step, each repeat is a pass of its own.
+    fn run(&self, kernel: usize, repeats: u32, workgroups: impl Fn(&Launch) -> u64) -> Result<f64> {
+        let times = submit::time(&self.gpu, repeats, None, |encoder| {
             let mut pass = encoder.begin_compute_pass(&Default::default());
             for launch in &self.kernels[kernel].1 {
                 let (count, rows) =
@@ -207,7 +197,8 @@ impl Kernels {
                 pass.dispatch_workgroups(count.div_ceil(rows) as u32, rows as u32, 1);
             }
             Ok(())
-        })
+        })?;
+        Ok(times.run_ms)
     }
 }
 
@@ -216,8 +207,8 @@ impl Ceiling for Kernels {
         self.kernels.iter().map(|(name, _)| name.clone()).collect()
     }
 
-    fn time(&mut self, kernel: usize) -> Result<f64> {
-        wall_ms(|| self.run(kernel, |launch| launch.workgroups))
+    fn time(&mut self, kernel: usize, repeats: u32) -> Result<f64> {
+        self.run(kernel, repeats, |launch| launch.workgroups)
     }
 }
 
@@ -225,12 +216,11 @@ pub fn copy_gb_per_s(gpu: &Gpu) -> Result<f64> {
     let size = COPY_BYTES.min(gpu.device().limits().max_buffer_size);
     let source = scoped(gpu, || random_buffer(gpu, size))?;
     let target = scoped(gpu, || random_buffer(gpu, size))?;
-    // On hardware, one copy is too short to hide the cost of submitting it.
-    let copies = if gpu.is_software() { 1 } else { 16 };
-    gb_per_s(copies * size, || {
-        complete(gpu, |encoder| {
-            (0..copies).for_each(|_| encoder.copy_buffer_to_buffer(&source, 0, &target, 0, size));
+    gb_per_s(size, submit::MAX_REPEATS, |copies| {
+        let times = submit::time(gpu, copies, None, |encoder| {
+            encoder.copy_buffer_to_buffer(&source, 0, &target, 0, size);
             Ok(())
-        })
+        })?;
+        Ok(times.run_ms)
     })
 }

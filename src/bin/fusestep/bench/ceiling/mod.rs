@@ -24,8 +24,8 @@ const COPY_BYTES: u64 = 1 << 28;
 /// Several kernels for one [`Traffic`].
 pub trait Ceiling {
     fn names(&self) -> Vec<String>;
-    /// Runs a kernel to completion, and returns its milliseconds.
-    fn time(&mut self, kernel: usize) -> Result<f64>;
+    /// Runs a kernel `repeats` times to completion, and returns the milliseconds of one.
+    fn time(&mut self, kernel: usize, repeats: u32) -> Result<f64>;
 }
 
 /// What a step reads and writes.
@@ -50,12 +50,20 @@ impl Traffic {
     }
 
     /// Bytes read plus bytes written.
-    pub fn bytes(&self) -> u64 {
+    pub fn bytes_moved(&self) -> u64 {
         let reads_of_grads = 1 + u64::from(self.measures);
         let block =
             reads_of_grads * self.arrays.grads + 2 * self.arrays.updated.iter().sum::<u64>();
-        let runs = self.visible(0..self.elements);
-        runs.map(|run| run.end - run.start).sum::<u64>() * block / BLOCK
+        self.visible_elements() * block / BLOCK
+    }
+
+    /// The memory that a step goes over, which a cache would have to hold.
+    pub fn bytes_touched(&self) -> u64 {
+        self.visible_elements() * self.block_bytes().sum::<u64>() / BLOCK
+    }
+
+    fn visible_elements(&self) -> u64 {
+        self.visible(0..self.elements).map(|run| run.end - run.start).sum()
     }
 
     /// The bytes of a block in each array, starting with the gradients.
@@ -103,8 +111,12 @@ fn noise() -> Vec<u8> {
     bytes
 }
 
-/// The bandwidth of `copy`, which copies `bytes`: read plus written.
-fn gb_per_s(bytes: u64, mut copy: impl FnMut() -> Result<()>) -> Result<f64> {
-    let samples = timing::interleave(&[()], 0.05, |()| timing::wall_ms(&mut copy))?;
-    Ok(2.0 * bytes as f64 / samples[0].median() / 1e6)
+/// The bandwidth of a copy of `bytes`: read plus written. `ms_each` is as for [`timing::trial`].
+fn gb_per_s(
+    bytes: u64,
+    max_repeats: u32,
+    mut ms_each: impl FnMut(u32) -> Result<f64>,
+) -> Result<f64> {
+    let copies = timing::trial(max_repeats, &mut ms_each)?.repeats;
+    Ok(2.0 * bytes as f64 / timing::median_alone(0.05, || ms_each(copies))? / 1e6)
 }
