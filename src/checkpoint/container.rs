@@ -53,7 +53,7 @@ impl Entry {
     }
 }
 
-/// The start of a file that holds `entries` in this order, and then the checksum.
+/// The start of a file that holds `entries` in this order.
 pub(super) fn header(version: u32, entries: impl Iterator<Item = Entry>) -> Result<Vec<u8>> {
     let mut end = 0_usize;
     let place = |entry: Entry| {
@@ -62,7 +62,7 @@ pub(super) fn header(version: u32, entries: impl Iterator<Item = Entry>) -> Resu
         let Entry { key, dtype, shape } = entry;
         (key, TensorInfo { dtype, shape, data_offsets: (start, end) })
     };
-    let placed = entries.chain([Entry::checksum()]).map(place).collect();
+    let placed = entries.map(place).collect();
     let version = [(VERSION_KEY.into(), version.to_string())].into();
     let metadata = Metadata::new(Some(version), placed).map_err(invalid)?;
     let mut text = serde_json::to_vec(&metadata).map_err(invalid)?;
@@ -92,7 +92,7 @@ pub(super) struct Writer<W: Write> {
 
 impl<W: Write> Writer<W> {
     pub fn start(out: W, entries: Vec<Entry>) -> Result<Self> {
-        let header = header(VERSION, entries.iter().cloned())?;
+        let header = header(VERSION, entries.iter().cloned().chain([Entry::checksum()]))?;
         let mut out = io::BufWriter::with_capacity(CHUNK, out);
         out.write_all(&header).map_err(write_failed)?;
         Ok(Self { out, entries, sums: Vec::new(), left: 0 })

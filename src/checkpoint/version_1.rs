@@ -8,7 +8,7 @@ use rustc_hash::FxHashMap;
 use super::container::{Entry, header};
 use crate::Tensor;
 
-/// The order in which release 0.1.0 wrote the kinds of arrays, among those of one width.
+/// The order in which the library of release 0.1.0 wrote the kinds of arrays, among those of one width.
 const KINDS: [&[&str]; 9] = [
     &["step"],
     &["column_rates"],
@@ -21,28 +21,35 @@ const KINDS: [&[&str]; 9] = [
     &["scales"],
 ];
 
-/// Whether `checksum` holds for the file as it is, or as release 0.1.0 laid it out before another
-/// program saved it again. `arrays` are in the file's order, each with the CRC of its bytes.
+/// Whether `checksum` holds for the file as it is, or as it was laid out before another program
+/// saved it again. `arrays` are in the file's order, each with the CRC of its bytes, and lack the
+/// checksum's own.
 pub(super) fn checksum_holds(
     checksum: u32,
     header_sum: Hasher,
-    mut arrays: Vec<(&Entry, Hasher)>,
+    arrays: Vec<(&Entry, Hasher)>,
     tensors: &[Tensor],
 ) -> bool {
     if chained(header_sum, &arrays) == checksum {
         return true;
     }
+    let own_entry = Entry::checksum();
+    let mut by_library = [arrays, vec![(&own_entry, Hasher::new())]].concat();
+    let mut by_converter = by_library.clone();
     let positions: FxHashMap<_, usize> = tensors.iter().map(|t| &*t.name).zip(0..).collect();
-    arrays.sort_by_cached_key(|(entry, _)| {
+    by_library.sort_by_cached_key(|(entry, _)| {
         let (kind, name) = entry.key.split_once('/').unwrap_or_default();
-        // The manifest has no kind, and comes last.
+        // The manifest and the checksum have no kind, and come last.
         let rank = KINDS.iter().position(|kinds| kinds.contains(&kind)).unwrap_or(KINDS.len());
         (Reverse(entry.dtype.bitsize()), rank, positions.get(name))
     });
-    header(1, arrays.iter().map(|&(entry, _)| entry.clone())).is_ok_and(|header| {
-        let mut header_sum = Hasher::new();
-        header_sum.update(&header);
-        chained(header_sum, &arrays) == checksum
+    by_converter.sort_by_key(|&(entry, _)| (Reverse(entry.dtype), &entry.key));
+    [by_library, by_converter].iter().any(|arrays| {
+        header(1, arrays.iter().map(|&(entry, _)| entry.clone())).is_ok_and(|header| {
+            let mut header_sum = Hasher::new();
+            header_sum.update(&header);
+            chained(header_sum, arrays) == checksum
+        })
     })
 }
 

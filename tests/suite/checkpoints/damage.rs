@@ -7,6 +7,7 @@ use super::*;
 use crate::support::on_both;
 
 const VERSION_1: &[u8] = include_bytes!("../../fixtures/version-1.safetensors");
+const CONVERTED_VERSION_1: &[u8] = include_bytes!("../../fixtures/version-1-converted.safetensors");
 
 fn small() -> CpuOptimizer {
     trained(CpuOptimizer::new(describe(adamw(Precision::COMPACT), training())), 3)
@@ -57,7 +58,7 @@ fn damage_is_named_before_what_it_looks_like() {
 
 #[test]
 fn a_file_that_another_program_saved_again_loads_but_not_with_arrays_swapped() {
-    for bytes in [&saved(&small()), VERSION_1] {
+    for bytes in [&saved(&small()), VERSION_1, CONVERTED_VERSION_1] {
         let checkpoint = Checkpoint::from_bytes(bytes).unwrap();
         let new = || CpuOptimizer::new(checkpoint.description().clone());
         let version = ("fusestep_checkpoint".into(), checkpoint.version().to_string());
@@ -66,9 +67,10 @@ fn a_file_that_another_program_saved_again_loads_but_not_with_arrays_swapped() {
             assert!(saved(&loaded(new(), &again)) == saved(&loaded(new(), bytes)));
         }
         let mut swapped = arrays(bytes);
-        let first = swapped["exp_avg/matrix"].clone();
-        let second = swapped.insert("exp_avg_sq/matrix".into(), first).unwrap();
-        swapped.insert("exp_avg/matrix".into(), second);
+        let name = &checkpoint.tensors().next().unwrap().0.name;
+        let first = swapped[&format!("exp_avg/{name}")].clone();
+        let second = swapped.insert(format!("exp_avg_sq/{name}"), first).unwrap();
+        swapped.insert(format!("exp_avg/{name}"), second);
         refused(&mut new().unwrap(), &serialized(&swapped, None), "checksum");
     }
 }
