@@ -6,12 +6,14 @@ use std::fmt;
 use std::marker::PhantomData;
 
 use serde::Deserialize;
-use serde::de::{self, Deserializer, MapAccess, Unexpected, Visitor};
+use serde::de::{self, DeserializeOwned, Deserializer, MapAccess, Unexpected, Visitor};
+use serde_json::Value;
 
+use super::tolerance::Tolerance;
 use crate::{LossScale, Precision, Schedule, StepOptions};
 
 /// A rule's options, before it is known which rule they are for.
-pub(super) type Options = Keyed<serde_json::Value>;
+pub(super) type Options = Keyed<Value>;
 
 #[derive(Debug, Deserialize)]
 #[serde(deny_unknown_fields, expecting = "an object with `optimizer`, `tensors` and `steps`")]
@@ -31,7 +33,7 @@ pub(super) struct File {
     #[serde(default)]
     schedule: Schedule,
     ema_decay: Option<f64>,
-    #[serde(default)]
+    #[serde(default, deserialize_with = "any_case")]
     pub precision: Precision,
     #[serde(default)]
     seed: u32,
@@ -109,17 +111,14 @@ pub(super) struct ExpectedReport {
     pub grad_norm: Option<f64>,
 }
 
-#[derive(Clone, Copy, Debug, Deserialize)]
-#[serde(default, deny_unknown_fields)]
-pub(super) struct Tolerance {
-    pub rel: f64,
-    pub abs: f64,
-}
-
-impl Default for Tolerance {
-    fn default() -> Self {
-        Self { rel: 1e-5, abs: 1e-6 }
-    }
+/// Reads an object whose values are names, such as "BF16", in any letter case.
+fn any_case<'de, D: Deserializer<'de>, T: DeserializeOwned>(input: D) -> Result<T, D::Error> {
+    let lower = |(key, value)| match value {
+        Value::String(name) => (key, name.to_lowercase().into()),
+        other => (key, other),
+    };
+    let fields = Options::deserialize(input)?.0.into_iter().map(lower);
+    serde_json::from_value(fields.collect()).map_err(de::Error::custom)
 }
 
 /// A number, or the name of one that JSON cannot hold.
@@ -155,9 +154,9 @@ impl Visitor<'_> for GradientVisitor {
     }
 
     fn visit_str<E: de::Error>(self, name: &str) -> Result<f32, E> {
-        match name {
-            "inf" => Ok(f32::INFINITY),
-            "-inf" => Ok(f32::NEG_INFINITY),
+        match name.to_lowercase().as_str() {
+            "inf" | "infinity" => Ok(f32::INFINITY),
+            "-inf" | "-infinity" => Ok(f32::NEG_INFINITY),
             "nan" => Ok(f32::NAN),
             _ => Err(E::invalid_value(Unexpected::Str(name), &self)),
         }

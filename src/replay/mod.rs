@@ -20,9 +20,11 @@
 mod file;
 mod outcome;
 mod parse;
+mod tolerance;
 
 use crate::optimizer::block_on;
 use crate::{Backend, Description, Optimizer, Result, StepOptions};
+use outcome::History;
 pub use outcome::{Mismatch, Outcome};
 
 /// A case whose keys, names, lengths and size have been checked.
@@ -61,16 +63,18 @@ impl Case {
 
     /// [`run`](Self::run) without blocking.
     pub async fn run_async<B: Backend>(&self, optimizer: &mut Optimizer<B>) -> Result<Outcome> {
+        let mut history = History::start(self, optimizer).await?;
         for (index, step) in self.file.steps.iter().enumerate() {
             self.set_up(optimizer, step).map_err(|error| parse::in_step(index, error))?;
             (0..step.repeat).try_for_each(|_| optimizer.step())?;
+            history.observe(self, index, optimizer).await?;
         }
         // What lasts one step must not reach whatever the caller does next, such as a checkpoint.
         self.set_up(optimizer, &file::Step::default())?;
         for ((id, _), tensor) in self.description.tensors().zip(&self.file.tensors) {
             optimizer.set_frozen(id, tensor.frozen)?;
         }
-        self.judge(optimizer).await
+        self.judge(optimizer, &history).await
     }
 
     fn set_up<B: Backend>(&self, optimizer: &mut Optimizer<B>, step: &file::Step) -> Result<()> {

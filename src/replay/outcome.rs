@@ -4,8 +4,51 @@ use std::collections::BTreeMap;
 use std::fmt;
 
 use super::Case;
-use super::file::Tolerance;
-use crate::{Backend, Optimizer, Report, Result};
+use super::tolerance::largest;
+use crate::{Backend, Optimizer, Report, Result, TensorId};
+
+/// The state is watched during this many of a case's last entries in `steps`.
+const WATCHED_STEPS: usize = 32;
+
+/// What the default tolerance needs to know about the way to the results.
+pub(super) struct History {
+    /// Each tensor's weights before the first step.
+    starts: Vec<Vec<f32>>,
+    /// The largest magnitude seen in an array of state. Its last values may have cancelled out.
+    peaks: BTreeMap<(TensorId, String), f64>,
+}
+
+impl History {
+    pub async fn start<B: Backend>(case: &Case, optimizer: &Optimizer<B>) -> Result<Self> {
+        let ids: Vec<_> = case.description.tensors().map(|(id, _)| id).collect();
+        Ok(Self { starts: optimizer.read_weights_async(&ids).await?, peaks: BTreeMap::new() })
+    }
+
+    /// Called after the entry `index` of the case's steps.
+    pub async fn observe<B: Backend>(
+        &mut self,
+        case: &Case,
+        index: usize,
+        optimizer: &Optimizer<B>,
+    ) -> Result<()> {
+        let file = &case.file;
+        if file.tolerance.abs.is_some() || index + WATCHED_STEPS < file.steps.len() {
+            return Ok(());
+        }
+        let watched = case
+            .description
+            .tensors()
+            .filter(|(_, tensor)| file.expect_state.contains_key(&tensor.name));
+        let ids: Vec<_> = watched.map(|(id, _)| id).collect();
+        for (&id, state) in ids.iter().zip(optimizer.read_state_async(&ids).await?) {
+            for (array, values) in state.arrays {
+                let peak = self.peaks.entry((id, array)).or_default();
+                *peak = peak.max(largest(values));
+            }
+        }
+        Ok(())
+    }
+}
 
 /// An expected array, or a number of the report, that came out otherwise.
 #[derive(Clone, Debug, PartialEq, serde::Serialize)]
@@ -66,12 +109,12 @@ impl Outcome {
         array: &str,
         got: &[T],
         expected: &[f64],
-        Tolerance { rel, abs }: Tolerance,
+        allowed: &[f64],
     ) {
         self.checked += expected.len();
         let excess = |index: usize| {
             let gap = (got[index].into() - expected[index]).abs();
-            if gap.is_nan() { f64::INFINITY } else { gap - (abs + rel * expected[index].abs()) }
+            if gap.is_nan() { f64::INFINITY } else { gap - allowed[index] }
         };
         let failing = (0..expected.len()).filter(|&index| excess(index) > 0.0);
         let worst = failing.clone().max_by(|&a, &b| excess(a).total_cmp(&excess(b)));
@@ -101,8 +144,13 @@ impl fmt::Display for Outcome {
 }
 
 impl Case {
-    pub(super) async fn judge<B: Backend>(&self, optimizer: &Optimizer<B>) -> Result<Outcome> {
+    pub(super) async fn judge<B: Backend>(
+        &self,
+        optimizer: &Optimizer<B>,
+        history: &History,
+    ) -> Result<Outcome> {
         let (file, tolerance) = (&self.file, self.file.tolerance);
+        let steps = self.steps();
         let report = optimizer.report_async().await?;
         let mut outcome =
             Outcome { params: BTreeMap::new(), report, checked: 0, mismatches: Vec::new() };
@@ -110,43 +158,44 @@ impl Case {
             let name = &tensor.name;
             let weights = optimizer.read_weights_async(id).await?;
             tensor.check_len("weights", tensor.elements(), weights.len() as u64)?;
+            let of_weights =
+                |expected| tolerance.of_weights(expected, &history.starts[id.0], steps);
             if let Some(expected) = file.expect.get(name) {
-                outcome.check(Some(name), "weights", &weights, expected, tolerance);
+                outcome.check(Some(name), "weights", &weights, expected, &of_weights(expected));
             }
             if let Some(arrays) = file.expect_state.get(name) {
                 let state = optimizer.read_state_async(id).await?;
                 for (array, expected) in arrays.iter() {
                     let missing = || tensor.invalid(format!("the optimizer keeps no {array:?}"));
                     let got = state.arrays.get(array).ok_or_else(missing)?;
-                    outcome.check(Some(name), array, got, expected, tolerance);
+                    let peak = history.peaks.get(&(id, array.clone())).copied().unwrap_or(0.0);
+                    let [_, squares, _] = self.description.group_of(tensor).rule.state_names();
+                    let allowed = tolerance.of_state(expected, peak, squares == Some(array));
+                    outcome.check(Some(name), array, got, expected, &allowed);
                 }
             }
             if let Some(expected) = file.expect_average.get(name) {
                 let average = optimizer.read_average_async(id).await?;
-                outcome.check(Some(name), "average", &average, expected, tolerance);
+                outcome.check(Some(name), "average", &average, expected, &of_weights(expected));
             }
             outcome.params.insert(name.clone(), weights);
         }
 
-        let (wanted, exact) = (&file.expect_report, Tolerance { rel: 0.0, abs: 0.0 });
-        let numbers = [
-            (
-                "applied_steps",
-                report.applied_steps.into(),
-                wanted.applied_steps.map(f64::from),
-                exact,
-            ),
-            (
-                "skipped_steps",
-                report.skipped_steps.into(),
-                wanted.skipped_steps.map(f64::from),
-                exact,
-            ),
-            ("loss_scale", report.loss_scale.into(), wanted.loss_scale, tolerance),
-            ("grad_norm", report.grad_norm.unwrap_or(f64::NAN), wanted.grad_norm, tolerance),
+        let wanted = &file.expect_report;
+        let counts = [
+            ("applied_steps", report.applied_steps, wanted.applied_steps),
+            ("skipped_steps", report.skipped_steps, wanted.skipped_steps),
         ];
-        for (field, got, expected, tolerance) in numbers {
-            outcome.check::<f64>(None, field, &[got], expected.as_slice(), tolerance);
+        for (field, got, expected) in counts {
+            outcome.check(None, field, &[got], expected.map(f64::from).as_slice(), &[0.0]);
+        }
+        let numbers = [
+            ("loss_scale", report.loss_scale.into(), wanted.loss_scale),
+            ("grad_norm", report.grad_norm.unwrap_or(f64::NAN), wanted.grad_norm),
+        ];
+        for (field, got, expected) in numbers {
+            let allowed = expected.map(|expected| tolerance.of_number(expected));
+            outcome.check(None, field, &[got], expected.as_slice(), allowed.as_slice());
         }
         Ok(outcome)
     }

@@ -36,9 +36,10 @@ pub(super) fn in_step(index: usize, error: Error) -> Error {
 /// `base` with `options` on top. Naming another rule starts from that rule's defaults.
 pub(super) fn rule(base: Option<Rule>, options: &Options, owner: &str) -> Result<Rule> {
     let start = match options.get("rule") {
-        Some(name) => {
-            base.filter(|base| name == base.name()).or_else(|| Rule::named(name.as_str()?))
-        }
+        Some(name) => name
+            .as_str()
+            .and_then(Rule::named)
+            .map(|named| base.filter(|base| base.name() == named.name()).unwrap_or(named)),
         None => base,
     };
     let mut rule = start.ok_or_else(|| {
@@ -51,7 +52,7 @@ pub(super) fn rule(base: Option<Rule>, options: &Options, owner: &str) -> Result
     })?;
     let mut fields = serde_json::to_value(rule).map_err(unusable)?;
     // One at a time, so that an error can name its key.
-    for (key, value) in options.iter() {
+    for (key, value) in options.iter().filter(|(key, _)| *key != "rule") {
         fields[key] = value.clone();
         rule = Rule::deserialize(&fields)
             .map_err(|error| unusable(format!("{owner}, key {key:?}: {error}")))?;
@@ -143,7 +144,7 @@ impl Names<'_> {
                 tensor.check_len("values in `expect_state`", tensor.elements(), len)?;
             }
         }
-        if file.tolerance.rel < 0.0 || file.tolerance.abs < 0.0 {
+        if [file.tolerance.rel, file.tolerance.abs].into_iter().flatten().any(|x| x < 0.0) {
             return Err(unusable("`tolerance` cannot be negative"));
         }
         Ok(())

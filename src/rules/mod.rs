@@ -214,9 +214,9 @@ rules! {
 }
 
 impl Rule {
-    /// The rule called `name`, with its default options.
+    /// The rule called `name` in any letter case, with its default options.
     pub fn named(name: &str) -> Option<Self> {
-        Self::all().into_iter().find(|rule| rule.name() == name)
+        Self::all().into_iter().find(|rule| rule.name().eq_ignore_ascii_case(name))
     }
 
     /// The learning rate.

@@ -50,6 +50,89 @@ on_both! {
     }
 }
 
+on_both! {
+    fn pytorchs_results_are_within_the_default_tolerance(new) {
+        let cases = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/cases/pytorch");
+        for path in cases.read_dir().unwrap().map(|entry| entry.unwrap().path()) {
+            let mut file: Value = serde_json::from_slice(&std::fs::read(&path).unwrap()).unwrap();
+            file.as_object_mut().unwrap().remove("tolerance");
+            let case = Case::parse(file.to_string().as_bytes()).unwrap();
+            let outcome = replay(&case, new(case.description()).unwrap()).unwrap();
+            assert!(outcome.passed(), "{path:?}: {outcome}");
+        }
+    }
+}
+
+#[test]
+fn the_default_tolerance_follows_the_size_of_each_array_and_the_distance_moved() {
+    let passes = |key: &str, expected: Value| {
+        let case = json!({
+            "optimizer": {"rule": "adam", "lr": 1e-6, "eps": 1e-30},
+            "steps": [{"grads": {"w": [1e-6, -1e-10]}}],
+            "ema_decay": 0.5,
+            "skip_non_finite": true,
+            key: expected,
+        });
+        replay_text(case_with(case)).unwrap().passed()
+    };
+    for (array, right) in [("exp_avg", [1e-7, -1e-11]), ("exp_avg_sq", [1e-15, 1e-23])] {
+        assert!(passes("expect_state", json!({"w": {array: right}})));
+        for factors in [[0.0, 0.0], [100.0, 100.0], [1.001, 1.0], [1.0, 2.0]] {
+            let wrong = [right[0] * factors[0], right[1] * factors[1]];
+            assert!(!passes("expect_state", json!({"w": {array: wrong}})), "{array} {wrong:?}");
+        }
+    }
+    for key in ["expect", "expect_average"] {
+        assert!(passes(key, json!({"w": [1.0 - 1e-6, 1.0 + 1e-6]})));
+        assert!(!passes(key, json!({"w": [1, 1]})));
+        assert!(!passes(key, json!({"w": [1.0 + 1e-6, 1.0 - 1e-6]})));
+    }
+    assert!(passes("expect_report", json!({"grad_norm": 1e-6})));
+    assert!(!passes("expect_report", json!({"grad_norm": 1.5e-6})));
+}
+
+#[test]
+fn the_default_tolerance_allows_for_values_that_cancel() {
+    let case = json!({
+        "optimizer": {"rule": "sgd", "lr": 1, "momentum": 0.1},
+        "tensors": [{"name": "w", "values": [0.7]}],
+        "steps": [{"grads": {"w": [0.7]}}, {"grads": {"w": [-0.07]}}],
+        "expect": {"w": [1e-8]},
+        "expect_state": {"w": {"momentum_buffer": [1e-8]}},
+    });
+    assert!(replay_text(case.to_string()).unwrap().passed());
+}
+
+#[test]
+fn names_may_be_in_any_letter_case() {
+    let described = |[rule, other, half, byte, rounding, nan]: [&str; 6]| {
+        let case = json!({
+            "optimizer": {"rule": rule, "lr": 0.5},
+            "precision": {"params": half, "state": byte, "rounding": rounding},
+            "tensors": [
+                {"name": "w", "values": [1], "options": {"rule": "adamw", "eps": 1}},
+                {"name": "W", "values": [1], "options": {"rule": other}},
+            ],
+            "steps": [{"grads": {"w": [nan]}}],
+        });
+        Case::parse(case.to_string().as_bytes()).unwrap().description()
+    };
+    assert_eq!(
+        described(["AdamW", "LION", "BF16", "Int8", "Nearest", "NaN"]),
+        described(["adamw", "lion", "bf16", "int8", "nearest", "nan"])
+    );
+}
+
+#[test]
+#[cfg(feature = "cli")]
+fn names_on_the_command_line_may_be_in_any_letter_case() {
+    use crate::command::{fusestep, json_lines};
+    let bench =
+        "bench --device CPU --rule AdamW --params BF16 --state Int8 --tensors 1x64 --seconds 0";
+    let line = json_lines(&mut fusestep(bench))[0].to_string();
+    assert!(["adamw", "bf16", "int8"].iter().all(|name| line.contains(name)), "{line}");
+}
+
 #[test]
 fn every_kind_of_expectation_can_fail() {
     let wrong = json!({

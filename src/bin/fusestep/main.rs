@@ -10,7 +10,7 @@ use std::io::{self, Write};
 use std::process::ExitCode;
 
 use clap::builder::{PossibleValuesParser, TypedValueParser};
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 use fusestep::Rule;
 
 /// Checks and times fused optimizer steps, on a GPU or the CPU.
@@ -49,8 +49,18 @@ fn rule_parser() -> impl TypedValueParser<Value = Rule> {
         .map(|name| Rule::named(&name).expect("the name is from the same list"))
 }
 
+/// Every value that is one of a list of names may be typed in any letter case.
+fn parse_arguments() -> Arguments {
+    let any_case = |argument: clap::Arg| {
+        let takes_values = argument.get_action().takes_values();
+        argument.ignore_case(takes_values)
+    };
+    let parser = Arguments::command().mut_subcommands(|command| command.mut_args(any_case));
+    Arguments::from_arg_matches(&parser.get_matches()).unwrap_or_else(|error| error.exit())
+}
+
 fn main() -> ExitCode {
-    let Arguments { device, command } = Arguments::parse();
+    let Arguments { device, command } = parse_arguments();
     // Commands write with `writeln!`, since `println!` panics on a closed pipe.
     let out = &mut io::stdout();
     let result = match command {

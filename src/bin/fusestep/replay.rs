@@ -84,6 +84,10 @@ fn replay<B: Backend>(
 pub fn run(arguments: &Arguments, choice: &Choice, out: &mut impl Write) -> Result<()> {
     let path = || arguments.case.display().to_string();
     let case = read(&arguments.case).with_context(path)?;
+    if let Some(target) = arguments.save.as_ref().and_then(|path| path.canonicalize().ok()) {
+        let is_the_case = arguments.case.canonicalize().is_ok_and(|case| case == target);
+        ensure!(!is_the_case, "--save would overwrite the case {}; give another file", path());
+    }
     let device = choice.open_for_speed()?;
     let outcome = match &device {
         Device::Cpu => replay(arguments, &case, CpuOptimizer::new(case.description())?),

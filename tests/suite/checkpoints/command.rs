@@ -48,3 +48,28 @@ fn a_replay_in_two_halves_equals_a_whole_one() {
     assert_refused(replay("narrow --load a").current_dir(&folder), "rounded to bf16");
     stdout(replay("narrow --load a --allow-narrowing").current_dir(&folder));
 }
+
+#[test]
+fn a_replay_restarts_a_schedule_on_request_and_never_saves_over_its_case() {
+    let folder = tempfile::tempdir().unwrap();
+    let case = |warmup_steps| {
+        let case = json!({
+            "optimizer": {"rule": "sgd"},
+            "schedule": {"warmup_steps": warmup_steps},
+            "tensors": [{"name": "w", "values": [1]}],
+            "steps": [{"grads": {"w": [1]}, "repeat": 3}],
+        });
+        case.to_string()
+    };
+    fs::write(folder.path().join("short"), case(2)).unwrap();
+    fs::write(folder.path().join("plain"), case(0)).unwrap();
+    let replay = |arguments| fusestep(&format!("replay --device cpu {arguments}"));
+    assert_refused(replay("plain --save ./plain").current_dir(&folder), "overwrite the case");
+    assert_eq!(fs::read_to_string(folder.path().join("plain")).unwrap(), case(0));
+
+    stdout(replay("plain --save a").current_dir(&folder));
+    assert_refused(replay("short --load a").current_dir(&folder), "already over");
+    stdout(replay("short --load a --restart-schedule --save a").current_dir(&folder));
+    let text = stdout(fusestep("inspect a").current_dir(&folder));
+    assert!(text.contains("6 applied") && text.contains("in the schedule: 3"), "{text}");
+}
