@@ -50,20 +50,16 @@ class Recorder:
         self._names = {param: name for name, param in named_params}
         self._settings = settings
         self._steps: list[Json] = []
-        self._tensors: list[Json] = []
-        # The options that a replay would hold at this point, one entry per group.
-        self._replayed: list[Json] = [
+        # The options that a replay starts with and would now hold, for each group.
+        self._first: list[Json] = [
             options | {"lr": plain_option(group.get("initial_lr", group["lr"]))}
             for _, group, options in self._groups()
         ]
-        first = self._replayed[0]
-        first_defaults = default_options(first["rule"])
-        self._optimizer = _differences(first, first_defaults)
-        for (optimizer, group, _), options in zip(self._groups(), self._replayed):
-            same_rule = options["rule"] == first["rule"]
-            base = first if same_rule else default_options(options["rule"])
-            for param in group["params"]:
-                self._add_tensor(optimizer, param, _differences(options, base))
+        self._replayed = self._first
+        self._tensors = [
+            [self._tensor(optimizer, param) for param in group["params"]]
+            for optimizer, group, _ in self._groups()
+        ]
 
     def record_step(self, **keys: Any) -> None:
         """Call after `backward`, before unscaling, clipping and `step`."""
@@ -85,8 +81,17 @@ class Recorder:
             expect[name] = param
             if state := state_arrays(optimizer, param):
                 expect_state[name] = state
-        case = {"optimizer": self._optimizer} | self._settings
-        case |= {"tensors": self._tensors, "steps": self._steps, "expect": expect}
+        first, tensors = self._first[0], []
+        for options, members in zip(self._first, self._tensors):
+            same_rule = options["rule"] == first["rule"]
+            base = first if same_rule else default_options(options["rule"])
+            own = _differences(options, base)
+            tensors += [
+                tensor | ({"options": own} if own else {}) for tensor in members
+            ]
+        case: Json = {"optimizer": _differences(first, default_options(first["rule"]))}
+        case |= self._settings
+        case |= {"tensors": tensors, "steps": self._steps, "expect": expect}
         case |= {"expect_state": expect_state} if expect_state else {}
         plain: Json = json.loads(json.dumps(case | keys, default=_numbers))
         return plain
@@ -112,9 +117,7 @@ class Recorder:
             for param in group["params"]:
                 yield optimizer, self._names[param], param
 
-    def _add_tensor(
-        self, optimizer: optim.Optimizer, param: Tensor, options: Json
-    ) -> None:
+    def _tensor(self, optimizer: optim.Optimizer, param: Tensor) -> Json:
         if param not in self._names:
             raise ValueError(f"a parameter of shape {list(param.shape)} has no name")
         name = self._names[param]
@@ -122,26 +125,30 @@ class Recorder:
         if state.get("step", len(state)) != 0:
             raise ValueError(f"{name} has been stepped: a case starts from fresh state")
         tensor: Json = {"name": name, "values": _numbers(param)}
-        if param.dim() > 1:
+        if param.dim() != 1:
             tensor["shape"] = list(param.shape)
-        if options:
-            tensor["options"] = options
         if not param.requires_grad:
             tensor["frozen"] = True
-        self._tensors.append(tensor)
+        return tensor
 
     def _option_changes(self) -> Json:
         """The step keys that bring a replay's options level with the optimizers'."""
         now = [options for _, _, options in self._groups()]
         if len(now) != len(self._replayed):
             raise ValueError("a case cannot gain a parameter group midway")
+        if "schedule" not in self._settings and not any(
+            x["lr"] for x in self._replayed
+        ):
+            self._take_first_rates(now)
         changed: Json = {}
         for options, replayed in zip(now, self._replayed):
             changed |= _differences(options, replayed)
         if "schedule" in self._settings:
             changed.pop("lr", None)
         keys: Json = {}
-        if "lr" in changed and any(options["lr"] != changed["lr"] for options in now):
+        # Setting every rate to zero would lose the ratios between the groups.
+        rates = {options["lr"] for options in now}
+        if "lr" in changed and (len(rates) > 1 or rates == {0}):
             del changed["lr"]
             keys["lr_scale"] = _common_rate_factor(now, self._replayed)
         for key, value in changed.items():
@@ -149,6 +156,14 @@ class Recorder:
                 raise ValueError(f"{key} must change to the same value in every group")
         self._replayed = [replayed | changed for replayed in self._replayed]
         return keys | ({"options": changed} if changed else {})
+
+    def _take_first_rates(self, now: list[Json]) -> None:
+        """In a warm-up from zero, only a later step shows the groups' rates."""
+        rates = [{"lr": options["lr"]} for options in now]
+        self._first = [options | rate for options, rate in zip(self._first, rates)]
+        self._replayed = [old | rate for old, rate in zip(self._replayed, rates)]
+        if any(rate["lr"] for rate in rates):
+            self._steps = [step | {"lr_scale": 0} for step in self._steps]
 
 
 def write_case(path: str | Path, case: Json) -> None:
@@ -199,7 +214,7 @@ def _numbers(tensor: Tensor) -> list[float | str]:
 def main() -> None:
     parser = argparse.ArgumentParser(description="Record a rule on random gradients.")
     parser.add_argument("output", type=Path, help="the case file to write")
-    parser.add_argument("--rule", choices=RULES, default="adam")
+    parser.add_argument("--rule", type=str.lower, choices=RULES, default="adam")
     parser.add_argument(
         "--options", type=json.loads, default={}, help="such as '{\"lr\": 0.1}'"
     )

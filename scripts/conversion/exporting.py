@@ -1,0 +1,189 @@
+"""From a checkpoint to a PyTorch run: a new one, or one that is brought up to date."""
+
+from collections.abc import Sequence
+from itertools import islice
+
+import torch
+from record_case import RULES, Json, plain_option
+from torch import Tensor
+
+from .checkpoint import Checkpoint
+from .rules import (
+    STATE,
+    array_names,
+    options_for_torch,
+    options_from_torch,
+    with_tuples,
+)
+from .run import Run, advance_scheduler, plain_name, scheduler_position
+
+_PLAIN_SCHEDULE = {"warmup_steps": 0, "decay": "constant"}
+
+
+class Export:
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self.checkpoint, self.manifest = checkpoint, checkpoint.manifest
+        self.members = {member["name"]: member for member in self.manifest["tensors"]}
+        self.options = {
+            index: options_for_torch(self.manifest["groups"][index]["rule"])
+            for index in {member["group"] for member in self.members.values()}
+        }
+        rules = {options["rule"] for options in self.options.values()}
+        if len(rules) != 1:
+            raise ValueError("a torch.optim optimizer needs tensors, all with one rule")
+        self.rule: str = rules.pop()
+        self.origin: Json = self.manifest.get("origin") or {}
+
+    def original_names(self) -> list[str] | None:
+        """The order of the optimizer that the run came from, if it still applies."""
+        names = [x for group in self.origin.get("groups", []) for x in group["names"]]
+        return names if sorted(names) == sorted(self.members) else None
+
+    def new_run(self, names: Sequence[str] | None) -> Json:
+        """`names` orders the parameters, and so their groups."""
+        layout = self._layout(list(names or self.original_names() or self.members))
+        defaults = RULES[self.rule]([torch.zeros(())]).defaults
+        ids = iter(range(len(self.members)))
+        groups = [
+            defaults
+            | with_tuples(options)
+            | {"params": list(islice(ids, len(own)))}
+            | ({"param_names": own} if own else {})
+            for options, own in layout
+        ]
+        optimizer = self._state_dict(groups, [own for _, own in layout])
+        keys, checkpoint = self.origin.get("keys", {}), self.checkpoint
+        weights = {keys.get(x, x): checkpoint.weights(x) for x in self.members}
+        run = {"model": _present(weights), "optimizer": optimizer} | self._extras()
+        return run | ({"scaler": scaler} if (scaler := self._scaler()) else {})
+
+    def update(self, run: Run, names: list[list[str]], with_weights: bool) -> int:
+        """Puts the checkpoint into `run`, and gives the steps that it has moved on."""
+        own = {plain_name(name): name for name in self.members}
+        if different := {name for group in names for name in group} ^ own.keys():
+            raise ValueError(f"only one of the two has {sorted(different)}")
+        for group in run.groups:
+            options_from_torch(self.rule, group)
+        weights = {}
+        for plain, name in own.items():
+            if list(run.model[plain].shape) != self.members[name]["shape"]:
+                raise ValueError(f"{name!r} has another shape in the checkpoint")
+            if with_weights:
+                weights[plain] = self.checkpoint.weights(name)
+                if weights[plain] is None:
+                    raise ValueError(f"the checkpoint lacks the weights of {name!r}")
+        before, now = run.progress(), self.manifest["progress"]
+        optimizer = self._state_dict(run.groups, [[own[x] for x in g] for g in names])
+
+        run.optimizer.update(optimizer)
+        with torch.no_grad():
+            # In place, so that tied weights follow under all their names.
+            for name, values in _present(weights).items():
+                run.model[name].copy_(values)
+        if run.scaler:
+            run.scaler.update(self._scaler())
+        extras = self._extras().items()
+        run.saved.update({k: x for k, x in extras if run.extra(k, type(x))})
+        applied, skipped = (
+            now.get(key, 0) - before[key] for key in ("applied_steps", "skipped_steps")
+        )
+        rates = [group["lr"] for group in optimizer["param_groups"]]
+        for scheduler in run.schedulers:
+            position = scheduler_position(scheduler)
+            # One that is behind the optimizer counts epochs, which a checkpoint does not.
+            if position >= before["applied_steps"]:
+                steps = applied if position else now.get("schedule_steps", 0)
+                advance_scheduler(scheduler, steps, rates)
+        return int(applied + skipped)
+
+    def _layout(self, names: list[str]) -> list[tuple[Json, list[str]]]:
+        """Each group's further options and its names, as they came if that still fits."""
+        if sorted(names) != sorted(self.members):
+            raise ValueError(f"the names differ in {set(names) ^ set(self.members)}")
+        left = iter(names)
+        original = self.origin["groups"] if self.original_names() else []
+        layout = [(x["options"], list(islice(left, len(x["names"])))) for x in original]
+        if layout and all(self._share_options(own) for _, own in layout):
+            return layout
+        by_group: dict[int, list[str]] = {}
+        for name in names:
+            by_group.setdefault(self.members[name]["group"], []).append(name)
+        return [({}, own) for own in by_group.values()]
+
+    def _share_options(self, names: list[str]) -> bool:
+        options = [self.options[self.members[name]["group"]] for name in names]
+        return all(other == options[0] for other in options)
+
+    def _state_dict(self, groups: list[Json], names: list[list[str]]) -> Json:
+        """`groups` with the checkpoint's options, and the state of their parameters."""
+        updated, state = [], {}
+        for group, own in zip(groups, names, strict=True):
+            if not self._share_options(own):
+                raise ValueError(
+                    f"the group of {own[0]!r} has mixed options in fusestep"
+                )
+            updated.append(group | (self._group_options(group, own[0]) if own else {}))
+            for key, name in zip(group["params"], own, strict=True):
+                if arrays := self._state(name):
+                    state[key] = arrays
+        # An empty group follows the others' schedule, since a trainer may log its rate.
+        leader = next(group for group in updated if group["params"])
+        for group in (x for x in updated if not x["params"] and leader["initial_lr"]):
+            base = group.get("initial_lr", group["lr"])
+            group |= {
+                "lr": leader["lr"] / leader["initial_lr"] * base,
+                "initial_lr": base,
+            }
+        return {"state": state, "param_groups": updated}
+
+    def _group_options(self, group: Json, name: str) -> Json:
+        index = self.members[name]["group"]
+        options = {k: x for k, x in self.options[index].items() if k != "rule"}
+        schedule = (self.manifest.get("options") or {}).get("schedule", _PLAIN_SCHEDULE)
+        # Without a schedule here, the rate may be one that PyTorch had scheduled.
+        initial = options["lr"]
+        if schedule == _PLAIN_SCHEDULE:
+            initial = plain_option(group.get("initial_lr", initial))
+        rate = options["lr"] * self.checkpoint.rate_factor()
+        # A captured or compiled step needs its rate to stay a tensor.
+        if isinstance(group["lr"], Tensor):
+            rate = torch.full_like(group["lr"], rate)
+        return options | {"lr": rate, "initial_lr": initial}
+
+    def _state(self, name: str) -> dict[str, Tensor]:
+        member, declared = self.members[name], STATE[self.rule]
+        kinds = array_names(self.options[member["group"]])
+        state = self.checkpoint.state(name, member["shape"], kinds)
+        step = self.checkpoint.arrays[f"step/{name}"].float()
+        own_rule = self.manifest["groups"][member["group"]]["rule"]["rule"]
+        is_fresh = own_rule == "sgd" or not any(x.any() for x in state.values())
+        # PyTorch makes state in the first step, and SGD treats that step differently.
+        if step == 0 and is_fresh and own_rule != "momentum" and not declared.starts:
+            return {}
+        return state | {"step": step} if declared.counts_steps else state
+
+    def _scaler(self) -> Json:
+        progress = self.manifest["progress"]
+        if progress.get("loss_scale") is None:
+            return {}
+        options = (self.manifest.get("options") or {}).get("loss_scale")
+        options = dict(options or self.manifest.get("scaler", {}))
+        options.pop("init_scale", None)
+        scale = {
+            "scale": progress["loss_scale"],
+            "_growth_tracker": progress.get("good_steps", 0),
+        }
+        defaults: Json = torch.amp.GradScaler("cpu").state_dict()
+        return defaults | options | scale
+
+    def _extras(self) -> Json:
+        """What a state dict has no place for."""
+        return {
+            "average": _present({x: self.checkpoint.average(x) for x in self.members}),
+            "progress": self.manifest["progress"],
+            "frozen": [x for x, member in self.members.items() if member.get("frozen")],
+        }
+
+
+def _present(tensors: dict[str, Tensor | None]) -> dict[str, Tensor]:
+    return {name: x for name, x in tensors.items() if x is not None}
