@@ -8,9 +8,8 @@ struct Dispatch {
     chunks: u32,
 }
 
-@group(0) @binding(1) var<storage, read> plan: array<u32>;
+@group(0) @binding(1) var<storage, read> plan: array<vec4u>;
 @group(0) @binding(2) var<uniform> dispatch: Dispatch;
-@group(1) @binding(5) var<storage, read> mask: array<u32>;
 
 struct Chunk {
     tensor: u32,
@@ -31,82 +30,89 @@ struct Chunk {
     scales: u32,
     mask: u32,
     column_rates: u32,
+    // Which binding holds the weights and which the gradients, if the dispatch has several.
+    weights_slot: u32,
+    grads_slot: u32,
 }
 
 fn workgroup_index(id: vec3u, grid: vec3u) -> u32 {
     return id.y * grid.x + id.x;
 }
 
+fn plan_word(at: u32) -> u32 {
+    return plan[at / 4u][at % 4u];
+}
+
 fn find_chunk(index: u32) -> Chunk {
-    let at = plan[dispatch.table + index];
-    let in_piece = index - plan[at + 3u];
+    let at = plan_word(dispatch.table + index);
+    let a = plan[at];
+    let b = plan[at + 1u];
+    let c = plan[at + 2u];
+    let d = plan[at + 3u];
+    let in_piece = index - a.w;
     return Chunk(
-        plan[at], plan[at + 1u], plan[at + 2u], in_piece * THREADS * ROUNDS, plan[at + 4u] + in_piece,
-        plan[at + 5u], plan[at + 6u], plan[at + 7u], plan[at + 8u], plan[at + 9u], plan[at + 10u],
-        plan[at + 11u], plan[at + 12u], plan[at + 13u], plan[at + 14u],
+        a.x, a.y, a.z, in_piece * THREADS * ROUNDS, b.x + in_piece,
+        b.y, b.z, b.w, c.x, c.y, c.z, c.w, d.x, d.y, d.z, d.w & 0xffffu, d.w >> 16u,
     );
 }
 
 struct Quad {
+    // Its place in the piece.
     index: u32,
     // How many of its elements lie within the piece.
     len: u32,
-    // Their positions in the tensor. Lanes past the end repeat the last one.
-    elements: vec4u,
-    inside: vec4<bool>,
 }
 
-// `rounds` has one bit for each round that is still to do.
-fn next_quad(chunk: Chunk, thread: u32, rounds: u32) -> Quad {
-    let index = chunk.quad + firstTrailingBit(rounds) * THREADS + thread;
-    let lanes = index * 4u + vec4(0u, 1u, 2u, 3u);
-    let len = min(chunk.len - min(lanes.x, chunk.len), 4u);
-    return Quad(index, len, chunk.start + min(lanes, vec4(chunk.len - 1u)), lanes < vec4(chunk.len));
+// A set of rounds has one bit for each. This removes the first from the set and returns its bit,
+// or zero if the set is empty.
+fn take_round(rounds: ptr<function, u32>) -> u32 {
+    let before = *rounds;
+    *rounds &= before - 1u;
+    return before ^ *rounds;
 }
 
-fn visible_lanes(chunk: Chunk, quad: Quad) -> vec4<bool> {
-    if !MASKED {
-        return quad.inside;
-    }
-    let at = chunk.mask + (quad.elements / ROW_LEN - chunk.start / ROW_LEN);
-    var flags = vec4(mask[at.x]);
-    if ROW_LEN % 4u != 0u {
-        flags.w = mask[at.w];
-        if ROW_LEN > 2u {
-            // A quad meets two rows at most.
-            flags = select(flags.wwww, flags.xxxx, at == at.xxxx);
-        } else {
-            flags = vec4(flags.x, mask[at.y], mask[at.z], flags.w);
-        }
-    }
-    return quad.inside & (flags != vec4(0u));
+// For a round whose quad is known to have four elements.
+fn whole_quad(chunk: Chunk, thread: u32, round: u32) -> Quad {
+    return Quad(chunk.quad + countOneBits(round - 1u) * THREADS + thread, 4u);
+}
+
+fn any_quad(chunk: Chunk, thread: u32, round: u32) -> Quad {
+    let index = whole_quad(chunk, thread, round).index;
+    return Quad(index, min(chunk.len - min(4u * index, chunk.len), 4u));
+}
+
+fn lanes_inside(quad: Quad) -> vec4<bool> {
+    return vec4(0u, 1u, 2u, 3u) < vec4(quad.len);
+}
+
+// The position in the tensor of the quad's first element.
+fn first_element(chunk: Chunk, quad: Quad) -> u32 {
+    return chunk.start + 4u * quad.index;
+}
+
+// The positions of all four. Lanes past the end of the piece repeat its last element.
+fn elements(chunk: Chunk, quad: Quad) -> vec4u {
+    return chunk.start + min(4u * quad.index + vec4(0u, 1u, 2u, 3u), vec4(chunk.len - 1u));
+}
+
+// The rounds in which the thread has one of the first `quads` quads of the piece.
+fn rounds_before(chunk: Chunk, thread: u32, quads: u32) -> u32 {
+    let rounds = min((quads - chunk.quad + THREADS - 1u - thread) / THREADS, ROUNDS);
+    return select((1u << rounds) - 1u, 0xffffffffu, ROUNDS == 32u && rounds == 32u);
 }
 
 fn rounds_inside(chunk: Chunk, thread: u32) -> u32 {
-    let quads = (chunk.len + 3u) / 4u - chunk.quad;
-    let rounds = min((quads + THREADS - 1u - thread) / THREADS, ROUNDS);
-    return select((1u << rounds) - 1u, 0xffffffffu, rounds == 32u);
+    return rounds_before(chunk, thread, (chunk.len + 3u) / 4u);
 }
 
-// Reading all of a thread's flags first keeps those loads in flight together, and lets
-// threads that run in lockstep pass over different hidden rows at once.
-fn rounds_visible(chunk: Chunk, thread: u32) -> u32 {
-    let inside = rounds_inside(chunk, thread);
-    if !MASKED {
-        return inside;
-    }
-    var visible = 0u;
-    for (var rounds = inside; rounds != 0u; rounds &= rounds - 1u) {
-        let seen = any(visible_lanes(chunk, next_quad(chunk, thread, rounds)));
-        visible |= select(0u, rounds & (0u - rounds), seen);
-    }
-    return visible;
+// The rounds in which a thread has elements that take the step.
+struct Rounds {
+    // At least one element does.
+    visible: u32,
+    // All four do.
+    whole: u32,
 }
 
-// For a round from `rounds_visible`. A quad within one row is then known to be visible.
-fn visited_lanes(chunk: Chunk, quad: Quad) -> vec4<bool> {
-    if ROW_LEN % 4u == 0u {
-        return quad.inside;
-    }
-    return visible_lanes(chunk, quad);
+fn unmasked_rounds(chunk: Chunk, thread: u32) -> Rounds {
+    return Rounds(rounds_inside(chunk, thread), rounds_before(chunk, thread, chunk.len / 4u));
 }

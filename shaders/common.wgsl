@@ -4,6 +4,7 @@
 const HUGE = 3.38e38;
 const SQUARABLE = 1e18;
 const SIGN = 0x80000000u;
+const EXPONENT = 0x7f800000u;
 const MAX_COUNT = 0xffffffffu;
 
 // Four neighbouring elements: the weight and up to three arrays of state.
@@ -14,24 +15,32 @@ struct Values {
     third: vec4f,
 }
 
-fn within(x: vec4f, limit: f32) -> vec4f {
-    return clamp(x, vec4(-limit), vec4(limit));
+// `x + a * factor`. A compiler may regroup a sum of products, but it leaves `fma` as it is written.
+fn add_scaled(x: vec4f, a: vec4f, factor: f32) -> vec4f {
+    return fma(a, vec4(factor), x);
 }
 
 // Takes the new value's share, 1 - beta, which keeps its precision in f32 where beta does not.
 fn blend(old: vec4f, fresh: vec4f, share: f32) -> vec4f {
-    return (old - share * old) + share * fresh;
+    return add_scaled(add_scaled(old, old, -share), fresh, share);
 }
 
-// Zero where the divisor is zero.
-fn ratio(x: vec4f, divisor: vec4f) -> vec4f {
-    let usable = divisor > vec4(0.0);
-    return select(vec4(0.0), x / select(vec4(1.0), divisor, usable), usable);
+// Divides by 2^shift, and gives zero where the result would be subnormal. It works on the bits,
+// because compilers merge a float factor with its neighbours, and the merged one may underflow.
+fn shift_down(x: vec4f, shift: u32) -> vec4f {
+    let bits = bitcast<vec4u>(x);
+    let fits = (bits & vec4(EXPONENT)) > vec4(shift << 23u);
+    return bitcast<vec4f>(select(vec4(0u), bits - (shift << 23u), fits));
 }
 
 // On the bits, because drivers may assume that floats are finite.
 fn is_finite(bits: vec4u) -> vec4<bool> {
-    return (bits & vec4(0x7f800000u)) != vec4(0x7f800000u);
+    return (bits & vec4(EXPONENT)) != vec4(EXPONENT);
+}
+
+// Whether `x` is from zero to below `limit`. On the bits, so that an infinity or a NaN fails.
+fn is_below(x: f32, limit: f32) -> bool {
+    return bitcast<u32>(x) < bitcast<u32>(limit);
 }
 
 fn count_lanes(lanes: vec4<bool>) -> u32 {
@@ -40,12 +49,4 @@ fn count_lanes(lanes: vec4<bool>) -> u32 {
 
 fn saturating_add(a: u32, b: u32) -> u32 {
     return a + min(b, MAX_COUNT - a);
-}
-
-fn split_halves(words: vec2u) -> vec4u {
-    return (words.xxyy >> vec4(0u, 16u, 0u, 16u)) & vec4(0xffffu);
-}
-
-fn join_halves(lanes: vec4u) -> vec2u {
-    return lanes.xz | (lanes.yw << vec2(16u));
 }

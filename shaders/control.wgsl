@@ -10,15 +10,15 @@ struct Status {
     earlier_non_finite: u32,
     invalid_rows: atomic<u32>,
     outcome: u32,
-    // The gradient norm is norm_root * norm_unit * unscale, which may not fit one f32.
-    norm_root: f32,
-    norm_unit: f32,
-    unscale: f32,
+    // The gradient norm may not fit an f32, so its power of two is kept apart.
+    norm_fraction: f32,
+    norm_exponent: i32,
     lr_factor: f32,
     lr: f32,
     schedule_steps: u32,
-    // Gradients are multiplied by both: the factor that clips a huge norm would underflow.
-    grad_prescale: f32,
+    // Gradients are divided by 2^grad_shift and then multiplied by grad_scale. The shift is zero
+    // unless the factor that clips a huge norm would underflow.
+    grad_shift: u32,
     grad_scale: f32,
     grad_limit: f32,
     average_share: f32,
@@ -31,10 +31,10 @@ const SKIPPED = 2u;
 // One tensor's part in the current step.
 struct Step {
     count: u32,
-    // Applied steps since the tensor got elements without an average, up to 2.
-    average_age: u32,
     applies: u32,
     noise_key: u32,
+    // The average moves in steps that the tensor sits out too, so its noise has a key of its own.
+    average_key: u32,
     lr: f32,
     grad_scale: f32,
     // 1 - beta^count for the rule's two betas.
@@ -46,7 +46,7 @@ struct Step {
 struct Control {
     status: Status,
     // A field, because the GLSL that naga writes drops size attributes.
-    padding: array<u32, 2>,
+    padding: array<u32, 3>,
     steps: array<Step>,
 }
 

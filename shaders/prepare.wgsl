@@ -29,6 +29,7 @@ fn one_minus_exp(exponent: vec2f) -> vec2f {
 fn prepare(@builtin(global_invocation_id) id: vec3u) {
     // Read before the threads part, so that one load serves them all.
     let applied = u32(control.status.outcome != SKIPPED);
+    let applied_steps = control.status.applied_steps;
     let lr_factor = control.status.lr_factor;
     let grad_scale = control.status.grad_scale;
     let tensor = id.x;
@@ -41,9 +42,9 @@ fn prepare(@builtin(global_invocation_id) id: vec3u) {
     let count = saturating_add(control.steps[tensor].count, applies);
     control.steps[tensor] = Step(
         count,
-        min(control.steps[tensor].average_age + applied, 2u),
         applies,
         noise_key(settings.seed, member.name_hash, count),
+        noise_key(~settings.seed, member.name_hash, applied_steps),
         group.lr * lr_factor,
         group.sign * grad_scale,
         one_minus_exp(f32(max(count, 1u)) * group.log_betas),

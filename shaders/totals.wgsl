@@ -1,8 +1,9 @@
 // Sums over gradients, always added in the same order so that the norm repeats exactly.
 
-// Squares of gradients above LARGE could overflow, so they are summed apart, times SHRINK squared.
+// Squares of gradients above LARGE could overflow. They are summed apart, after dividing the
+// gradients by 2^SHRINK.
 const LARGE = 0x1p42f;
-const SHRINK = 0x1p-86f;
+const SHRINK = 86u;
 
 struct Totals {
     squares: f32,
@@ -10,7 +11,11 @@ struct Totals {
     non_finite: u32,
 }
 
-var<workgroup> thread_totals: array<Totals, THREADS>;
+// Gradients are measured after dividing them by 2 to this power, which is exact. Otherwise a
+// grown loss scale would make ordinary gradients large, and every step slow.
+fn measuring_shift(loss_scale: f32) -> u32 {
+    return max(bitcast<u32>(loss_scale) >> 23u, 127u) - 127u;
+}
 
 fn add_totals(a: Totals, b: Totals) -> Totals {
     return Totals(
@@ -20,17 +25,29 @@ fn add_totals(a: Totals, b: Totals) -> Totals {
     );
 }
 
-// The result is valid in thread 0.
-fn workgroup_totals(own: Totals, thread: u32) -> Totals {
-    var sum = own;
-    for (var stride = THREADS / 2u; stride > 0u; stride /= 2u) {
-        if thread >= stride && thread < 2u * stride {
-            thread_totals[thread] = sum;
-        }
-        workgroupBarrier();
-        if thread < stride {
-            sum = add_totals(sum, thread_totals[thread + stride]);
-        }
+// This many threads each add up a share of the workgroup, and then one adds up their results.
+// That takes two barriers, where halving would take eight.
+const GATHERERS = min(THREADS, 16u);
+
+var<workgroup> thread_totals: array<Totals, THREADS>;
+
+fn gather_totals(start: u32, stride: u32, end: u32) -> Totals {
+    var sum = Totals();
+    for (var i = start; i < end; i += stride) {
+        sum = add_totals(sum, thread_totals[i]);
     }
     return sum;
+}
+
+// The result is valid in thread 0.
+fn workgroup_totals(own: Totals, thread: u32) -> Totals {
+    thread_totals[thread] = own;
+    workgroupBarrier();
+    if THREADS > GATHERERS {
+        if thread < GATHERERS {
+            thread_totals[thread] = gather_totals(thread, GATHERERS, THREADS);
+        }
+        workgroupBarrier();
+    }
+    return gather_totals(0u, 1u, select(0u, GATHERERS, thread == 0u));
 }

@@ -1,13 +1,72 @@
-// The fused step: load, widen, apply the rule, round once, store. Twin: src/cpu/pass.rs.
-//
-// Lanes that must not change get their own bits back, so the path has no per-element branch.
+// The fused update. A thread takes its whole quads two at a time, without guards. The few that
+// turn out to need guards, and those that are only partly visible, follow one by one.
 
-fn column_rates(chunk: Chunk, quad: Quad) -> vec4f {
-    if !COLUMN_RATES {
-        return vec4(1.0);
+// `round` is zero if the thread has no whole quad to take.
+fn load_round(chunk: Chunk, thread: u32, round: u32) -> Words {
+    var stored = Words();
+    if round != 0u {
+        stored = load_quad(chunk, whole_quad(chunk, thread, round));
     }
-    let at = chunk.column_rates + quad.elements % ROW_LEN;
-    return bitcast<vec4f>(vec4(plan[at.x], plan[at.y], plan[at.z], plan[at.w]));
+    return stored;
+}
+
+fn step_round(chunk: Chunk, thread: u32, round: u32, numbers: Numbers, stored: Words) -> Outcome {
+    let quad = whole_quad(chunk, thread, round);
+    var outcome = Outcome();
+    // Without a mask, few rounds lack a quad, and computing on their zeros costs less than a branch.
+    if !MASKED || round != 0u {
+        outcome = step_quad(chunk, quad, numbers, stored);
+    }
+    if round != 0u {
+        announce(chunk, quad, outcome);
+    }
+    return outcome;
+}
+
+// Returns the round's bit if the quad is done.
+fn store_round(chunk: Chunk, thread: u32, round: u32, outcome: Outcome) -> u32 {
+    return select(0u, round, store_quad(chunk, whole_quad(chunk, thread, round), outcome, round != 0u));
+}
+
+// Returns the rounds that are done.
+fn update_unguarded(chunk: Chunk, thread: u32, numbers: Numbers, whole: u32) -> u32 {
+    guarded = false;
+    var done = 0u;
+    var rounds = rounds_to_attend(chunk, whole);
+    while rounds != 0u {
+        let a = take_round(&rounds) & whole;
+        let b = take_round(&rounds) & whole;
+        let stored_a = load_round(chunk, thread, a);
+        let stored_b = load_round(chunk, thread, b);
+        let outcome_a = step_round(chunk, thread, a, numbers, stored_a);
+        let outcome_b = step_round(chunk, thread, b, numbers, stored_b);
+        wait_for_neighbours();
+        done |= store_round(chunk, thread, a, outcome_a) | store_round(chunk, thread, b, outcome_b);
+    }
+    return done;
+}
+
+// Returns how many gradients were not finite.
+fn update_guarded(chunk: Chunk, thread: u32, numbers: Numbers, left: u32) -> u32 {
+    guarded = true;
+    var non_finite = 0u;
+    for (var sweep = 1u; sweep <= GUARDED_SWEEPS; sweep++) {
+        var rounds = left;
+        while rounds != 0u {
+            let quad = any_quad(chunk, thread, take_round(&rounds));
+            let outcome = step_quad(chunk, quad, numbers, load_quad(chunk, quad));
+            if sweep < GUARDED_SWEEPS {
+                announce(chunk, quad, outcome);
+            } else {
+                store_quad(chunk, quad, outcome, true);
+                non_finite += outcome.non_finite;
+            }
+        }
+        if sweep < GUARDED_SWEEPS {
+            wait_for_neighbours();
+        }
+    }
+    return non_finite;
 }
 
 @compute @workgroup_size(THREADS)
@@ -21,79 +80,20 @@ fn update(
         return;
     }
     let chunk = find_chunk(index);
-    let step = control.steps[chunk.tensor];
-    let prescale = control.status.grad_prescale;
-    let grad_limit = control.status.grad_limit;
-    let average_share = control.status.average_share;
-    var non_finite = 0u;
+    let numbers = read_numbers(chunk);
+    let rounds = find_rounds(chunk, thread);
+    let live = select(rounds.visible, 0u, numbers.skipped);
+    let whole = select(0u, rounds.whole & live, numbers.grad_shift == 0u);
 
-    for (var rounds = rounds_to_update(chunk, thread); rounds != 0u; rounds &= rounds - 1u) {
-        let quad = next_quad(chunk, thread, rounds);
-        let visible = lanes_to_update(chunk, quad);
-        let live = visible & vec4(step.applies != 0u);
-        let noise = element_noise(step.noise_key, quad.elements);
-        var state = StoredState();
-        var x = Values();
-        var moves = vec4(false);
-
-        if !LOCKSTEP || any(visible) {
-            let stored_grads = load_grads(chunk.grads, quad);
-            let stored_weights = load_weights(chunk.weights, quad);
-            let stored_master = load_master(chunk, quad);
-            state = load_state(chunk, quad);
-            var old = widen_state(state);
-            old.weight = full_weights(stored_weights, stored_master);
-            var stored_third = vec4(0u);
-            var stored_average = vec4(0u);
-            if HAS_THIRD {
-                stored_third = load_extra(chunk.third, quad);
-                old.third = bitcast<vec4f>(stored_third);
-            }
-            if AVERAGE {
-                stored_average = load_extra(chunk.average, quad);
-            }
-
-            let grad_bits = widen_grads(stored_grads);
-            non_finite += count_lanes(live & !is_finite(grad_bits));
-            moves = live & is_finite(grad_bits) & is_finite(widen_weights(stored_weights));
-            let raw_grad = bitcast<vec4f>(select(vec4(0u), grad_bits, moves));
-            let grad = within(raw_grad * prescale * step.grad_scale, grad_limit);
-            x = apply_rule(step, step.lr * column_rates(chunk, quad), grad, old);
-            x.weight = select(old.weight, within(x.weight, HUGE), moves);
-            x.first = select(old.first, x.first, moves);
-            x.second = select(old.second, x.second, moves);
-
-            let weight_bits = bitcast<vec4u>(x.weight);
-            let rounded = narrow_weights(weight_bits, upper_noise(noise), STOCHASTIC);
-            store_weights(chunk.weights, quad, select(stored_weights, rounded, moves));
-            if MASTER {
-                store_extra(chunk.master, quad, select(stored_master, weight_bits, moves));
-            }
-            if HAS_THIRD {
-                store_extra(chunk.third, quad, select(stored_third, bitcast<vec4u>(x.third), moves));
-            }
-            if AVERAGE {
-                let average = next_average(stored_average, x.weight, average_share);
-                store_extra(chunk.average, quad, select(stored_average, average, live));
-            }
-            if ZERO_GRADS {
-                store_grads(chunk.grads, quad, select(stored_grads, vec4(0u), visible));
-            }
-        }
-        store_state(chunk, quad, thread, rounds, StateChange(state, x, noise, live, moves));
-    }
+    open_state(chunk, thread);
+    let done = update_unguarded(chunk, thread, numbers, whole);
+    let non_finite = update_guarded(chunk, thread, numbers, live & ~done);
+    close_state(chunk, thread);
+    keep_up(chunk, thread, numbers, rounds_inside(chunk, thread) & ~live);
 
     if non_finite != 0u {
         if atomicAdd(&control.status.non_finite, non_finite) > MAX_COUNT - non_finite {
             atomicStore(&control.status.non_finite, MAX_COUNT);
         }
     }
-}
-
-struct StateChange {
-    stored: StoredState,
-    values: Values,
-    noise: vec4u,
-    live: vec4<bool>,
-    moves: vec4<bool>,
 }

@@ -21,9 +21,8 @@ pub struct Status {
     pub earlier_non_finite: u32,
     pub invalid_rows: u32,
     pub outcome: u32,
-    pub norm_root: f32,
-    pub norm_unit: f32,
-    pub unscale: f32,
+    pub norm_fraction: f32,
+    pub norm_exponent: i32,
     pub lr_factor: f32,
     pub lr: f32,
     /// Steps applied since the schedule last started.
@@ -81,9 +80,8 @@ impl Status {
             (false, true) => CHECKED,
             (false, false) => UNCHECKED,
         };
-        self.norm_unit = if root > 1e30 { 2f32.powi(86) } else { 1.0 };
-        self.norm_root = (root / f64::from(self.norm_unit)) as f32;
-        self.unscale = unscale as f32;
+        self.norm_exponent = (root * unscale).max(f64::MIN_POSITIVE).log2() as i32;
+        self.norm_fraction = (root * unscale / 2f64.powi(self.norm_exponent)) as f32;
         self.lr_factor = lr_factor as f32;
         self.lr = (lr * lr_factor) as f32;
         self.applied_steps = self.applied_steps.saturating_add((!skip).into());
@@ -105,7 +103,7 @@ impl Status {
     }
 
     pub(crate) fn report(&self) -> Report {
-        let norm = [self.norm_root, self.norm_unit, self.unscale].map(f64::from).iter().product();
+        let norm = f64::from(self.norm_fraction) * 2f64.powi(self.norm_exponent);
         Report {
             applied_steps: self.applied_steps,
             skipped_steps: self.skipped_steps,

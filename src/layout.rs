@@ -200,6 +200,6 @@ impl Tensor {
 
     /// The error for borrowed weights that a step needs and lacks.
     pub(crate) fn weights_missing(&self) -> crate::Error {
-        self.invalid("its weights are borrowed, and none were given; a step needs them for a gradient or for the average")
+        self.invalid("its weights are borrowed, and none were given; give them in every step in which it has a gradient, and in every step with `ema_decay`")
     }
 }

@@ -67,9 +67,15 @@ pub trait Engine {
     fn read_status(&self) -> impl Future<Output = Result<Status>>;
     fn write_status(&mut self, status: &Status) -> Result<()>;
     fn read_counts(&self, tensors: Range<usize>) -> impl Future<Output = Result<Vec<u32>>>;
-    /// Also makes the next step look for elements without an average.
     fn write_counts(&mut self, first_tensor: usize, counts: &[u32]) -> Result<()>;
     fn write_mask(&mut self, id: TensorId, visible: Option<&[u32]>) -> Result<()>;
+    /// `resize_rows`, with origins from the host.
+    fn resize(
+        &mut self,
+        setup: &mut Setup,
+        ids: &[TensorId],
+        origins: &[u32],
+    ) -> impl Future<Output = Result<()>>;
 }
 
 /// Where an [`Optimizer`] runs: [`OnGpu`](crate::OnGpu) or [`OnCpu`](crate::OnCpu). Use it as a
@@ -207,7 +213,8 @@ impl<B: Backend> Optimizer<B> {
             self.setup.description.options = options;
             self.backend.changed(Change::Numbers);
         }
-        if (options.zero_grads, options.measures()) != (old.zero_grads, old.measures()) {
+        let kernels = |of: StepOptions| (of.zero_grads, of.measures(), of.max_grad_value.is_some());
+        if kernels(options) != kernels(old) {
             self.backend.changed(Change::Work);
         }
         Ok(())
@@ -226,8 +233,8 @@ impl<B: Backend> Optimizer<B> {
     }
 
     /// Leaves a tensor out of the following steps, or takes it back in. A frozen tensor keeps its
-    /// weights, state and step count, and its gradients are neither read nor zeroed. This is also
-    /// how an owned tensor goes without a gradient for one step.
+    /// weights, state and step count, and its gradients are not read. Its average goes on, and
+    /// `zero_grads` still clears its gradients. This is also how an owned tensor goes without a gradient for one step.
     pub fn set_frozen(&mut self, id: TensorId, frozen: bool) -> Result<()> {
         self.description().tensor(id)?;
         if std::mem::replace(&mut self.setup.frozen[id.0], frozen) != frozen {

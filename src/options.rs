@@ -28,7 +28,7 @@ pub struct StepOptions {
     pub skip_non_finite: bool,
     /// Multiplies every gradient: 1/n after accumulating n batches. Default 1.
     pub grad_scale: f64,
-    /// Zero the gradients that the step reads, even if it is skipped.
+    /// Zero every gradient, even in a step that is skipped, in frozen tensors and in hidden rows.
     pub zero_grads: bool,
     /// Warm-up and decay of every group's learning rate.
     pub schedule: Schedule,

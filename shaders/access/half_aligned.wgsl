@@ -1,9 +1,9 @@
 // 16-bit elements on 8-byte boundaries: one access per quad. BUFFER is an array<vec2u>.
 
-fn load_ARRAY(word: u32, quad: Quad) -> vec4u {
-    return split_halves(BUFFER[word / 2u + quad.index]);
+fn load_NAME(chunk: Chunk, quad: Quad) -> vec4u {
+    return vec4(BUFFER[chunk.ARRAY / 2u + quad.index], 0u, 0u);
 }
 
-fn store_ARRAY(word: u32, quad: Quad, lanes: vec4u) {
-    BUFFER[word / 2u + quad.index] = join_halves(lanes);
+fn store_NAME(chunk: Chunk, quad: Quad, words: vec4u) {
+    BUFFER[chunk.ARRAY / 2u + quad.index] = words.xy;
 }

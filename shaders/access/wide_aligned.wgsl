@@ -1,9 +1,9 @@
 // 32-bit elements on 16-byte boundaries: one access per quad. BUFFER is an array<vec4u>.
 
-fn load_ARRAY(word: u32, quad: Quad) -> vec4u {
-    return BUFFER[word / 4u + quad.index];
+fn load_NAME(chunk: Chunk, quad: Quad) -> vec4u {
+    return BUFFER[chunk.ARRAY / 4u + quad.index];
 }
 
-fn store_ARRAY(word: u32, quad: Quad, lanes: vec4u) {
-    BUFFER[word / 4u + quad.index] = lanes;
+fn store_NAME(chunk: Chunk, quad: Quad, words: vec4u) {
+    BUFFER[chunk.ARRAY / 4u + quad.index] = words;
 }

@@ -6,17 +6,17 @@ const F16_REBIAS = 0x38000000u;
 const F16_MIN_NORMAL = 0x38800000u;
 const F16_MAX = 0x477fe000u;
 
-fn f16_widen(lanes: vec4u) -> vec4u {
-    let magnitude = lanes & vec4(0x7fffu);
-    let rebias = select(vec4(F16_REBIAS), vec4(2u * F16_REBIAS), magnitude >= vec4(0x7c00u));
-    let subnormal = bitcast<vec4u>(vec4f(magnitude) * 0x1p-24f);
-    let bits = select((magnitude << vec4(13u)) + rebias, subnormal, magnitude < vec4(0x400u));
-    // CPUs make a NaN quiet, and the twins agree on every value.
-    let quiet = select(vec4(0u), vec4(0x400000u), magnitude > vec4(0x7c00u));
-    return bits | quiet | ((lanes & vec4(0x8000u)) << vec4(16u));
+fn f16_widen(words: vec4u) -> vec4u {
+    let lanes = spread_halves(words);
+    let as_normal = bitcast<vec4f>(((lanes >> vec4(3u)) & vec4(0x0fffe000u)) + F16_REBIAS);
+    // A subnormal has no leading one, and twice the scale. Only for a subnormal is this the smaller.
+    let as_subnormal = fma(as_normal, vec4(2.0), vec4(-0x1p-14f));
+    let not_finite = select(vec4(0u), vec4(EXPONENT), as_normal > vec4(65504.0));
+    return bitcast<vec4u>(min(as_normal, as_subnormal)) | not_finite | (lanes & vec4(SIGN));
 }
 
-fn f16_narrow(bits: vec4u, noise: vec4u, stochastic: bool) -> vec4u {
+fn f16_narrow(values: vec4f, noise: vec4u, stochastic: bool) -> vec4u {
+    let bits = bitcast<vec4u>(values);
     let magnitude = min(bits & vec4(~SIGN), vec4(F16_MAX));
     // Adding the smallest normal number lines a subnormal's bits up with a normal one's. The
     // bits that it drops leave a mark, or a value beside a tie would round as the tie.
@@ -25,6 +25,10 @@ fn f16_narrow(bits: vec4u, noise: vec4u, stochastic: bool) -> vec4u {
     let subnormal = bitcast<vec4u>(bitcast<vec4f>(addend) + 0x1p-14f) - F16_MIN_NORMAL;
     let fixed = select(magnitude - F16_REBIAS, subnormal, magnitude < vec4(F16_MIN_NORMAL));
     let to_even = 0xfffu + ((fixed >> vec4(13u)) & vec4(1u));
-    let rounded = (fixed + select(to_even, noise >> vec4(3u), stochastic)) >> vec4(13u);
-    return rounded | ((bits >> vec4(16u)) & vec4(0x8000u));
+    let rounded = (fixed + select(to_even, noise >> vec4(3u), stochastic)) << vec4(3u);
+    return gather_halves(rounded | (bits & vec4(SIGN)));
+}
+
+fn f16_merge(old: vec4u, fresh: vec4u, chosen: vec4<bool>) -> vec4u {
+    return merge_halves(old, fresh, chosen);
 }

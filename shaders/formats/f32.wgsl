@@ -1,9 +1,15 @@
-// Every format maps stored lanes to and from the bits of an f32. This one has nothing to do.
+// Every format maps a quad's stored words to and from the bits of four f32s. This one has nothing
+// to convert.
 
-fn f32_widen(lanes: vec4u) -> vec4u {
-    return lanes;
+fn f32_widen(words: vec4u) -> vec4u {
+    return words;
 }
 
-fn f32_narrow(bits: vec4u, noise: vec4u, stochastic: bool) -> vec4u {
-    return bits;
+fn f32_narrow(values: vec4f, noise: vec4u, stochastic: bool) -> vec4u {
+    return bitcast<vec4u>(values);
+}
+
+// The words that hold `fresh` in the chosen lanes, and `old` in the others.
+fn f32_merge(old: vec4u, fresh: vec4u, chosen: vec4<bool>) -> vec4u {
+    return select(old, fresh, chosen);
 }

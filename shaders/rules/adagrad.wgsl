@@ -7,8 +7,8 @@ struct Options {
 fn apply_rule(step: Step, lr: vec4f, raw_grad: vec4f, old: Values) -> Values {
     let options = rule_options(step);
     var x = old;
-    let grad = within(raw_grad + options.weight_decay * x.weight, SQUARABLE);
-    x.second = within(x.second + grad * grad, HUGE);
+    let grad = within(add_scaled(raw_grad, x.weight, options.weight_decay), SQUARABLE);
+    x.second = within(fma(grad, grad, x.second), HUGE);
     let decay = 1.0 / (1.0 + (f32(step.count) - 1.0) * options.lr_decay);
     x.weight -= ratio(lr * decay * grad, sqrt(x.second) + options.eps);
     return x;

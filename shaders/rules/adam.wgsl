@@ -9,7 +9,7 @@ struct Options {
 fn apply_rule(step: Step, lr: vec4f, raw_grad: vec4f, old: Values) -> Values {
     let options = rule_options(step);
     var x = old;
-    let grad = within(raw_grad + options.coupled_decay * x.weight, SQUARABLE);
+    let grad = within(add_scaled(raw_grad, x.weight, options.coupled_decay), SQUARABLE);
     x.first = blend(x.first, grad, options.share1);
     x.second = blend(x.second, grad * grad, options.share2);
     var square = x.second;
@@ -19,6 +19,6 @@ fn apply_rule(step: Step, lr: vec4f, raw_grad: vec4f, old: Values) -> Values {
     }
     let root2 = sqrt(step.correction.y);
     let change = ratio(lr * (root2 / step.correction.x) * x.first, sqrt(square) + options.eps * root2);
-    x.weight = (x.weight - lr * options.decoupled_decay * x.weight) - change;
+    x.weight = fma(x.weight, -lr * options.decoupled_decay, x.weight) - change;
     return x;
 }

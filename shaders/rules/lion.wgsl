@@ -9,6 +9,6 @@ fn apply_rule(step: Step, lr: vec4f, grad: vec4f, old: Values) -> Values {
     var x = old;
     let direction = sign(blend(x.first, grad, options.share1));
     x.first = blend(x.first, grad, options.share2);
-    x.weight -= lr * within(options.weight_decay * x.weight + direction, HUGE);
+    x.weight -= lr * within(add_scaled(direction, x.weight, options.weight_decay), HUGE);
     return x;
 }

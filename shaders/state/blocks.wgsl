@@ -1,88 +1,118 @@
-// 8-bit state. Eight neighbouring threads share a block, and agree on its scales at a barrier.
-// Twin: src/formats/blocks.rs.
+// 8-bit state. Twin: src/formats/blocks.rs.
+//
+// Eight neighbouring threads share a block, which keeps every access of a warp contiguous. They
+// find the block's peaks in workgroup memory. Only one thread touches a block's scales in storage,
+// so no barrier has to wait for storage.
 
-// Every thread must reach the barrier in every round, even with nothing to update.
-const LOCKSTEP = true;
+// With guards, one sweep over the quads finds the peaks and a second one stores.
+const GUARDED_SWEEPS = 2u;
+const BLOCKS = THREADS * ROUNDS / 8u;
 
-@group(1) @binding(2) var<storage, read_write> first: array<u32>;
-@group(1) @binding(3) var<storage, read_write> second: array<u32>;
+var<workgroup> old_scales: array<u32, BLOCKS>;
+// The bits of the largest magnitudes so far, which compare as the floats do. The sign bit of a
+// signed peak marks a block that needs guards.
+var<workgroup> signed_peaks: array<atomic<u32>, BLOCKS>;
+var<workgroup> root_peaks: array<atomic<u32>, BLOCKS>;
 
-// Two halves used in turn, so that a round needs only one barrier.
-var<workgroup> thread_peaks: array<vec2f, 2u * THREADS>;
-
-struct StoredState {
-    first: u32,
-    second: u32,
-    scales: u32,
+fn block_of(chunk: Chunk, quad: Quad) -> u32 {
+    // Only a round without a quad is out of range.
+    return min((quad.index - chunk.quad) / 8u, BLOCKS - 1u);
 }
 
-fn rounds_to_update(chunk: Chunk, thread: u32) -> u32 {
+fn block_count(chunk: Chunk) -> u32 {
+    return min((chunk.len + 31u) / 32u - chunk.quad / 8u, BLOCKS);
+}
+
+fn open_state(chunk: Chunk, thread: u32) {
+    // A ragged last quad needs guards, and so does its block.
+    let ragged = select(BLOCKS, (chunk.len / 4u - chunk.quad) / 8u, chunk.len % 4u != 0u);
+    for (var block = thread; block < block_count(chunk); block += THREADS) {
+        old_scales[block] = first_buffer[chunk.scales + chunk.quad / 8u + block];
+        atomicExchange(&signed_peaks[block], select(0u, SIGN, block == ragged));
+        atomicExchange(&root_peaks[block], 0u);
+    }
+    workgroupBarrier();
+}
+
+// Every thread must reach the barrier in every round, even with nothing to update.
+fn rounds_to_attend(chunk: Chunk, whole: u32) -> u32 {
     return rounds_inside(chunk, 0u);
 }
 
-fn lanes_to_update(chunk: Chunk, quad: Quad) -> vec4<bool> {
-    return visible_lanes(chunk, quad);
-}
-
-fn load_state(chunk: Chunk, quad: Quad) -> StoredState {
-    var stored = StoredState(first[chunk.first + quad.index], 0u, first[chunk.scales + quad.index / 8u]);
-    if HAS_SECOND {
-        stored.second = second[chunk.second + quad.index];
-    }
-    return stored;
-}
-
-fn split_bytes(word: u32) -> vec4u {
-    return (vec4(word) >> vec4(0u, 8u, 16u, 24u)) & vec4(0xffu);
-}
-
-fn join_bytes(lanes: vec4u) -> u32 {
-    return lanes.x | (lanes.y << 8u) | (lanes.z << 16u) | (lanes.w << 24u);
-}
-
-fn widen_state(stored: StoredState) -> Values {
+fn widen_state(chunk: Chunk, quad: Quad, stored: Words) -> Values {
+    let tops = int8_unpack(old_scales[block_of(chunk, quad)]);
     var x = Values();
-    x.first = int8_decode_signed(split_bytes(stored.first), stored.scales);
+    x.first = int8_decode_signed(stored.first.x, tops);
     if HAS_SECOND {
-        let root = int8_decode_root(split_bytes(stored.second), stored.scales);
+        let root = int8_decode_root(stored.second.x, tops);
         x.first *= root;
         x.second = root * root;
     }
     return x;
 }
 
-fn largest(x: vec4f) -> f32 {
+// The codes must wait for the block's peaks, so this gives the floats that they will stand for.
+fn narrow_state(stored: Words, x: Values, noise: vec4u, moves: vec4<bool>) -> Words {
+    var words = Words();
+    words.first = bitcast<vec4u>(x.first);
+    if HAS_SECOND {
+        // A zero root is common, as in the unused rows of an embedding, so it must not need guards.
+        let root = sqrt(x.second);
+        words.first = bitcast<vec4u>(select(vec4(0.0), x.first / root, root > vec4(0.0)));
+        words.second = bitcast<vec4u>(root);
+    }
+    unguarded_size += largest(words.first) + largest(words.second);
+    return words;
+}
+
+fn largest(bits: vec4u) -> f32 {
+    let x = abs(bitcast<vec4f>(bits));
     return max(max(x.x, x.y), max(x.z, x.w));
 }
 
-fn store_state(chunk: Chunk, quad: Quad, thread: u32, rounds: u32, change: StateChange) {
-    var coded = change.values.first;
-    var root = vec4(0.0);
+// Tells the block's other threads of the quad's peaks, or that it needs guards.
+fn announce(chunk: Chunk, quad: Quad, outcome: Outcome) {
+    let block = block_of(chunk, quad);
+    let own = bitcast<vec2u>(vec2(largest(outcome.words.first), largest(outcome.words.second)));
+    atomicMax(&signed_peaks[block], select(own.x | select(0u, SIGN, guarded), SIGN, outcome.needs_guards));
     if HAS_SECOND {
-        root = sqrt(change.values.second);
-        coded = ratio(coded, root);
+        atomicMax(&root_peaks[block], select(own.y, 0u, outcome.needs_guards));
     }
+}
 
-    let turn = (firstTrailingBit(rounds) & 1u) * THREADS;
-    thread_peaks[turn + thread] = vec2(largest(abs(coded)), largest(root));
+fn wait_for_neighbours() {
     workgroupBarrier();
-    // The block's other threads must have read the old scales before they are replaced.
-    storageBarrier();
-    let block = turn + (thread & ~7u);
-    var peaks = thread_peaks[block];
-    for (var i = 1u; i < 8u; i++) {
-        peaks = max(peaks, thread_peaks[block + i]);
-    }
+}
 
-    if any(change.live) {
-        let scales = int8_scales(peaks.x, peaks.y, HAS_SECOND);
-        let gain = SIGNED_TOP / int8_peak(scales);
-        first[chunk.first + quad.index] = join_bytes(int8_encode_signed(coded, gain, lower_noise(change.noise)));
-        if HAS_SECOND {
-            second[chunk.second + quad.index] = join_bytes(int8_encode_root(root, scales, upper_noise(change.noise)));
-        }
-        if thread % 8u == 0u {
-            first[chunk.scales + quad.index / 8u] = scales;
+fn peaks(block: u32) -> vec2u {
+    return vec2(atomicLoad(&signed_peaks[block]), atomicLoad(&root_peaks[block]));
+}
+
+fn tops_of(peak: vec2u) -> vec2u {
+    return int8_tops(bitcast<vec2f>(vec2(peak.x & ~SIGN, peak.y)), HAS_SECOND);
+}
+
+// If any quad of a block needs guards, none of them is stored.
+fn store_state(chunk: Chunk, quad: Quad, outcome: Outcome, present: bool) -> bool {
+    let peak = peaks(block_of(chunk, quad));
+    if !present || (!guarded && peak.x >= SIGN) {
+        return false;
+    }
+    let tops = tops_of(peak);
+    let gain = SIGNED_TOP / bitcast<f32>(tops.x);
+    let signed = bitcast<vec4f>(outcome.words.first);
+    let root = bitcast<vec4f>(outcome.words.second);
+    store_first(chunk, quad, vec4(int8_encode_signed(signed, gain, lower_noise(outcome.noise))));
+    store_second(chunk, quad, vec4(int8_encode_root(root, tops, upper_noise(outcome.noise))));
+    return true;
+}
+
+fn close_state(chunk: Chunk, thread: u32) {
+    for (var block = thread; block < block_count(chunk); block += THREADS) {
+        // A block without peaks was either passed over or is all zero, so its scales can stay.
+        let peak = peaks(block);
+        if ((peak.x & ~SIGN) | peak.y) != 0u {
+            first_buffer[chunk.scales + chunk.quad / 8u + block] = int8_pack(tops_of(peak));
         }
     }
 }

@@ -1,43 +1,40 @@
-// State in f32 or bf16, where each element stands alone.
+// State in f32 or bf16. Each element stands alone, so a thread never waits for its neighbours.
+// state/blocks.wgsl explains the functions that have nothing to do here.
 
-const LOCKSTEP = false;
+const GUARDED_SWEEPS = 1u;
 
-struct StoredState {
-    first: vec4u,
-    second: vec4u,
+fn widen_state(chunk: Chunk, quad: Quad, stored: Words) -> Values {
+    var x = Values();
+    x.first = bitcast<vec4f>(widen_moments(stored.first));
+    x.second = bitcast<vec4f>(widen_moments(stored.second));
+    return x;
 }
 
-fn rounds_to_update(chunk: Chunk, thread: u32) -> u32 {
-    return rounds_visible(chunk, thread);
-}
-
-fn lanes_to_update(chunk: Chunk, quad: Quad) -> vec4<bool> {
-    return visited_lanes(chunk, quad);
-}
-
-fn load_state(chunk: Chunk, quad: Quad) -> StoredState {
-    var stored = StoredState();
-    if HAS_FIRST {
-        stored.first = load_first(chunk.first, quad);
+fn narrow_state(stored: Words, x: Values, noise: vec4u, moves: vec4<bool>) -> Words {
+    if NARROW_MOMENTS {
+        watch(x.first);
+        watch(x.second);
     }
-    if HAS_SECOND {
-        stored.second = load_second(chunk.second, quad);
-    }
-    return stored;
+    var words = Words();
+    words.first = merge_moments(stored.first, narrow_moments(x.first, upper_noise(noise), true), moves);
+    words.second = merge_moments(stored.second, narrow_moments(x.second, upper_noise(noise), true), moves);
+    return words;
 }
 
-fn widen_state(stored: StoredState) -> Values {
-    let first = bitcast<vec4f>(widen_moments(stored.first));
-    return Values(vec4(0.0), first, bitcast<vec4f>(widen_moments(stored.second)), vec4(0.0));
+fn store_state(chunk: Chunk, quad: Quad, outcome: Outcome, present: bool) -> bool {
+    let stores = present && !outcome.needs_guards;
+    if stores {
+        store_first(chunk, quad, outcome.words.first);
+        store_second(chunk, quad, outcome.words.second);
+    }
+    return stores;
 }
 
-fn store_state(chunk: Chunk, quad: Quad, thread: u32, rounds: u32, change: StateChange) {
-    if HAS_FIRST {
-        let lanes = narrow_moments(bitcast<vec4u>(change.values.first), upper_noise(change.noise), true);
-        store_first(chunk.first, quad, select(change.stored.first, lanes, change.moves));
-    }
-    if HAS_SECOND {
-        let lanes = narrow_moments(bitcast<vec4u>(change.values.second), upper_noise(change.noise), true);
-        store_second(chunk.second, quad, select(change.stored.second, lanes, change.moves));
-    }
+fn rounds_to_attend(chunk: Chunk, whole: u32) -> u32 {
+    return whole;
 }
+
+fn open_state(chunk: Chunk, thread: u32) {}
+fn announce(chunk: Chunk, quad: Quad, outcome: Outcome) {}
+fn wait_for_neighbours() {}
+fn close_state(chunk: Chunk, thread: u32) {}

@@ -18,6 +18,7 @@ mod version_1;
 
 use std::sync::OnceLock;
 
+use crate::formats::int8::SignedCode;
 use crate::layout::{Array, Coding, PerArray};
 use crate::options::{MAX_LOSS_SCALE, MIN_LOSS_SCALE};
 use crate::{Description, DynamicScale, Error, Format, Result, StepOptions, Tensor, check};
@@ -84,6 +85,7 @@ pub struct SavedTensor {
     pub column_rates: Option<Vec<f32>>,
     /// Its arrays, each with its position among the container's.
     arrays: PerArray<Option<(Coding, usize)>>,
+    signed_code: SignedCode,
 }
 
 impl SavedTensor {
@@ -111,6 +113,7 @@ impl SavedTensor {
         description: &Description,
         tensor: &Tensor,
         frozen: bool,
+        version: u32,
     ) -> Result<Self> {
         let mut layout = description.layout(tensor);
         (layout[Array::Grads], layout[Array::Average]) = (None, Some(Coding::Float(Format::F32)));
@@ -132,7 +135,10 @@ impl SavedTensor {
             tensor.check_column_rates(rates).map_err(invalid)?;
         }
         let step = container.read_word(&Entry::step(tensor))?;
-        Ok(Self { step, frozen, column_rates, arrays })
+        // Version 1 has one code for all rules.
+        let rule = description.group_of(tensor).rule;
+        let signed_code = if version == 1 { SignedCode::Fine } else { rule.signed_code() };
+        Ok(Self { step, frozen, column_rates, arrays, signed_code })
     }
 }
 
@@ -168,8 +174,9 @@ impl<'a> Checkpoint<'a> {
         (initial_rates.iter().flatten().try_for_each(|&rate| check::factor("initial_lr", rate)))
             .map_err(|problem| invalid(problem.of("groups")))?;
 
-        let read =
-            |(tensor, frozen)| SavedTensor::read(&mut container, &description, tensor, frozen);
+        let read = |(tensor, frozen)| {
+            SavedTensor::read(&mut container, &description, tensor, frozen, version)
+        };
         let tensors: Vec<_> =
             description.tensors.iter().zip(frozen).map(read).collect::<Result<_>>()?;
         container.check_all_found()?;

@@ -50,7 +50,7 @@ impl Pair<'_> {
     fn loss(&self, description: &Description) -> Option<String> {
         let (saved, own) = (self.saved_group.precision, self.group.precision);
         let keeps_digits = own.has_master() || (own.params == Format::F32 && self.loads_weights);
-        if self.converts_state() && own.state != StateFormat::F32 {
+        if self.converts_state() && ![saved.state, StateFormat::F32].contains(&own.state) {
             Some(format!("its {} state would be rounded to {}", saved.state, own.state))
         } else if self.loads_weights && saved.params != own.params && !keeps_digits {
             Some(format!("its {} weights would be rounded to {}", saved.params, own.params))
@@ -64,7 +64,9 @@ impl Pair<'_> {
     }
 
     pub fn converts_state(&self) -> bool {
-        self.saved_group.precision.state != self.group.precision.state
+        let recodes = self.saved.has(Array::Scales)
+            && self.saved.signed_code != self.group.rule.signed_code();
+        (recodes || self.saved_group.precision.state != self.group.precision.state)
             && (self.saved.has(Array::First) || self.saved.has(Array::Second))
     }
 }

@@ -78,7 +78,7 @@ impl<'a> Piece<'a> {
         if self.saved.has(Array::Scales) {
             let codes =
                 Moments { first: self.bytes[Array::First], second: self.bytes[Array::Second] };
-            let decoded = blocks::decode(codes, self.bytes[Array::Scales]);
+            let decoded = blocks::decode(self.saved.signed_code, codes, self.bytes[Array::Scales]);
             let Range { start, end } = self.extent.elements;
             for (values, mut moment) in values.iter_mut().zip(decoded) {
                 moment.truncate((end - start) as usize);

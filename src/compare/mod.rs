@@ -37,8 +37,8 @@ pub struct Difference {
     /// What gave that value.
     pub against: Yardstick,
     /// In f32, the largest difference over the array's largest value. Where narrow formats add
-    /// rounding noise, the mean difference over the distance that the weights moved, or over the
-    /// mean size of the state. Infinite for a NaN.
+    /// rounding noise, the mean or the largest difference, whichever is nearer its limit, over the
+    /// distance that the weights moved or the size of the state. Infinite for a NaN.
     pub error: f64,
     /// The largest `error` that passes.
     pub tolerance: f64,
@@ -146,7 +146,6 @@ pub async fn compare_async<B: Backend>(
     if let Some(extra) = theirs.tensors.get(description.tensors.len()) {
         return Err(extra.invalid("only the reference has it"));
     }
-    let mut differences = Vec::new();
     for (id, tensor) in description.tensors() {
         let group = description.group_of(tensor);
         let alike = |twin: &&crate::Tensor| {
@@ -161,21 +160,27 @@ pub async fn compare_async<B: Backend>(
         if description.options.ema_decay.is_some() {
             theirs.check_average(id)?;
         }
-        let (got, expected) =
-            (Arrays::read(optimizer, id).await?, Arrays::read(reference, id).await?);
+    }
+    let applied_steps = reference.report()?.applied_steps;
+    let mut differences = Vec::new();
+    let mut judge = |id: TensorId, got: &Arrays, expected: &Arrays| {
+        let tensor = &description.tensors[id.0];
         if got.step != expected.step {
             let (got, expected) = (got.step.into(), expected.step.into());
             differences.push(Difference::of(&tensor.name, "step", got, expected, 0.0));
         }
-        let tolerance = Tolerance::new(group, expected.step);
-        let pairs = got.pairs(&expected, reference, id);
-        differences.extend(pairs.filter_map(|pair| tolerance.against_reference(&pair)));
-    }
+        differences.extend(got.pairs(expected, reference, id).filter_map(|pair| {
+            // The average also moves in steps that the tensor sits out.
+            let steps = expected.step.max(if pair.name == "average" { applied_steps } else { 0 });
+            Tolerance::new(description.group_of(tensor), steps).against_reference(&pair)
+        }));
+    };
+    read_both(optimizer, reference, &mut judge).await?;
     Ok(Comparison::new(differences))
 }
 
 /// Holds the narrow tensors of an optimizer that [`compare`] has accepted to `twin`, the CPU path
-/// after the same run. In a short tensor one close call would outweigh the tolerance.
+/// after the same run.
 pub(crate) async fn compare_with_twin<B: Backend>(
     optimizer: &Optimizer<B>,
     twin: &crate::CpuOptimizer,
@@ -183,16 +188,37 @@ pub(crate) async fn compare_with_twin<B: Backend>(
 ) -> Result<Vec<Difference>> {
     let description = twin.description();
     let mut differences = Vec::new();
-    for (id, tensor) in description.tensors().filter(|(_, tensor)| tensor.elements() >= 4096) {
-        let expected = Arrays::read(twin, id).await?;
-        let tolerance = Tolerance::new(description.group_of(tensor), expected.step);
-        if tolerance.is_noisy() {
-            let got = Arrays::read(optimizer, id).await?;
-            let pairs = got.pairs(&expected, reference, id);
-            differences.extend(pairs.filter_map(|pair| tolerance.against_cpu(&pair)));
-        }
-    }
+    let mut judge = |id: TensorId, got: &Arrays, expected: &Arrays| {
+        let tolerance =
+            Tolerance::new(description.group_of(&description.tensors[id.0]), expected.step);
+        let pairs = got.pairs(expected, reference, id).filter(|_| tolerance.is_noisy());
+        differences.extend(pairs.filter_map(|pair| tolerance.against_cpu(&pair)));
+    };
+    read_both(optimizer, twin, &mut judge).await?;
     Ok(differences)
+}
+
+/// Hands each tensor's arrays to `judge`. Small tensors are read together, to share round trips.
+async fn read_both(
+    got: &Optimizer<impl Backend>,
+    expected: &Optimizer<impl Backend>,
+    judge: &mut impl FnMut(TensorId, &Arrays, &Arrays),
+) -> Result<()> {
+    const BATCH: u64 = 1 << 20;
+    let (description, mut elements) = (got.description(), 0);
+    let ids: Vec<_> = description.tensors().map(|(id, _)| id).collect();
+    let ends_batch = |id: &TensorId| {
+        elements += description.tensors[id.0].elements();
+        let full = elements >= BATCH;
+        elements *= u64::from(!full);
+        full
+    };
+    for ids in ids.split_inclusive(ends_batch) {
+        let both =
+            Arrays::read(got, ids).await?.into_iter().zip(Arrays::read(expected, ids).await?);
+        ids.iter().zip(both).for_each(|(&id, (got, expected))| judge(id, &got, &expected));
+    }
+    Ok(())
 }
 
 /// All that steps change in a tensor.
@@ -202,18 +228,23 @@ struct Arrays {
 }
 
 impl Arrays {
-    async fn read<B: Backend>(optimizer: &Optimizer<B>, id: TensorId) -> Result<Self> {
+    async fn read<B: Backend>(optimizer: &Optimizer<B>, ids: &[TensorId]) -> Result<Vec<Self>> {
         let description = optimizer.description();
-        let names = description.group_of(description.tensor(id)?).rule.state_names();
-        let mut state = optimizer.read_state_async(id).await?;
-        let mut values = vec![("weights", Array::Weights, optimizer.read_weights_async(id).await?)];
-        for (name, array) in names.into_iter().zip(Array::STATE) {
-            values.extend(name.and_then(|name| Some((name, array, state.arrays.remove(name)?))));
-        }
-        if description.options.ema_decay.is_some() {
-            values.push(("average", Array::Weights, optimizer.read_average_async(id).await?));
-        }
-        Ok(Self { step: state.step, values })
+        let (states, weights) =
+            (optimizer.read_state_async(ids).await?, optimizer.read_weights_async(ids).await?);
+        let averaged = if description.options.ema_decay.is_some() { ids } else { &[] };
+        let mut averages = optimizer.read_average_async(averaged).await?.into_iter();
+        let gather = |((id, mut state), weights): ((&TensorId, crate::State), _)| {
+            let names = description.group_of(&description.tensors[id.0]).rule.state_names();
+            let mut values = vec![("weights", Array::Weights, weights)];
+            for (name, array) in names.into_iter().zip(Array::STATE) {
+                values
+                    .extend(name.and_then(|name| Some((name, array, state.arrays.remove(name)?))));
+            }
+            values.extend(averages.next().map(|average| ("average", Array::Weights, average)));
+            Self { step: state.step, values }
+        };
+        Ok(ids.iter().zip(states).zip(weights).map(gather).collect())
     }
 
     fn pairs<'a>(

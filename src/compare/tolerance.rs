@@ -9,6 +9,10 @@ use crate::{Format, Group, Rounding, StateFormat};
 const MIN_SCALE: f64 = 1e-30;
 /// Noise in the state never excuses more of the distance moved, so weights that stood still fail.
 const MAX_STATE_NOISE: f64 = 0.5;
+/// How many times its typical noise a single element may be off. Among 10¹¹ elements, one is.
+const OUTLIER: f64 = 7.0;
+/// In a shorter tensor, one close call would outweigh the tolerance for the mean against the CPU.
+const LONG: usize = 4096;
 /// Below this, f16 values are evenly spaced.
 const F16_MIN_NORMAL: f64 = 1.0 / 16384.0;
 
@@ -61,6 +65,15 @@ impl Pair<'_> {
         self.mean(distance).max(self.history.farthest)
     }
 
+    /// The same for the element that has come furthest.
+    fn most_progress(&self) -> f64 {
+        if self.array != Array::Weights {
+            return self.largest();
+        }
+        let distance = |index| (self.expected(index) - self.history.start(index)).abs();
+        (0..self.got.len()).map(distance).fold(self.history.farthest, f64::max)
+    }
+
     /// The element that is furthest off, after `forgiven` others. A NaN is never forgiven.
     fn worst(&self, forgiven: usize) -> Option<usize> {
         let furthest_first = |a: &usize, b: &usize| self.gap(*b).total_cmp(&self.gap(*a));
@@ -89,6 +102,15 @@ impl Pair<'_> {
         let scale = self.progress().max(allowed).max(MIN_SCALE);
         Some(self.difference(self.worst(0)?, self.mean(|index| self.gap(index)), allowed, scale))
     }
+
+    fn largest_difference(&self, allowed: f64) -> Option<Difference> {
+        let (index, scale) = (self.worst(0)?, self.most_progress().max(allowed).max(MIN_SCALE));
+        Some(self.difference(index, self.gap(index), allowed, scale))
+    }
+}
+
+fn worse(a: Option<Difference>, b: Option<Difference>) -> Option<Difference> {
+    a.into_iter().chain(b).max_by(|a, b| a.severity().total_cmp(&b.severity()))
 }
 
 /// The errors that a group's formats explain after some steps.
@@ -101,6 +123,9 @@ pub(crate) struct Tolerance {
     state: f64,
     /// Against the CPU path, as a share of the progress.
     twin: f64,
+    /// The same for a single element, as a share of the most progress.
+    twin_single: f64,
+    weight_unit: f64,
     takes_sign: bool,
 }
 
@@ -133,6 +158,8 @@ impl Tolerance {
             smallest_weight: if precision.params == Format::F16 { F16_MIN_NORMAL } else { 0.0 },
             state: f64::min(state_unit * steps.sqrt(), MAX_STATE_NOISE),
             twin: f64::max(state_unit / 8.0, 2f64.powi(-10)) * (steps / 20.0).sqrt(),
+            twin_single: f64::max(12.0 * state_unit, 2f64.powi(-10)) * (steps / 20.0).sqrt(),
+            weight_unit,
             takes_sign: spec.takes_sign,
         }
     }
@@ -151,7 +178,12 @@ impl Tolerance {
             let floor = if is_weights { self.smallest_weight } else { 0.0 };
             let noise = self.weights * pair.typical().max(floor) + self.state * pair.progress();
             // The mean over few elements strays further.
-            return pair.mean_difference(arithmetic + noise * (1.0 + 4.0 / (len as f64).sqrt()));
+            let mean = pair.mean_difference(arithmetic + noise * (1.0 + 4.0 / (len as f64).sqrt()));
+            let noise = self.weights * largest.max(floor) + self.state * pair.most_progress();
+            let single = pair.largest_difference(arithmetic + OUTLIER * noise);
+            // Noise in the state flips signs, and each flip costs a weight two whole steps.
+            let flips = self.takes_sign && is_weights && self.state > 0.0;
+            return worse(mean, single.filter(|_| !flips));
         }
         // Where the sign of almost zero is taken, either one is right.
         let ties = (len as f64 * self.steps * 2f64.powi(-16)).ceil() as usize;
@@ -162,7 +194,15 @@ impl Tolerance {
 
     /// The CPU path draws the same noise, so it rounds alike but for rare close calls.
     pub fn against_cpu(&self, pair: &Pair) -> Option<Difference> {
-        let difference = pair.mean_difference(self.twin * pair.progress())?;
+        let mean =
+            pair.mean_difference(self.twin * pair.progress()).filter(|_| pair.got.len() >= LONG);
+        let flips = self.takes_sign && pair.array == Array::Weights;
+        let share = if flips { 0.5 } else { self.twin_single };
+        // A close call moves a value by a unit in its last place, and a run may have a few.
+        let single = pair.largest_difference(
+            share * pair.most_progress() + 8.0 * self.weight_unit * pair.largest(),
+        );
+        let difference = worse(mean, single)?;
         Some(Difference { against: Yardstick::Cpu, ..difference })
     }
 }

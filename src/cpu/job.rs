@@ -4,8 +4,8 @@ use std::ops::Range;
 
 use rayon::prelude::*;
 
+use super::Lent;
 use super::store::{Store, View, bytes_of};
-use super::{Lent, Record};
 use crate::layout::Array;
 use crate::optimizer::Setup;
 use crate::{Error, Float, Result, Storage, TensorId};
@@ -33,8 +33,6 @@ pub(super) struct Part<'a> {
     pub row_len: usize,
     pub mask: Option<&'a [u32]>,
     pub has_grads: bool,
-    /// Whether the update passes over elements that may have no average yet.
-    pub seeds_average: bool,
     /// If the caller listed the tensor: whether its weights and gradients were lent.
     lent: Option<[bool; 2]>,
 }
@@ -56,13 +54,12 @@ impl Job<'_> {
 pub(super) fn list_jobs<'a, 'lent: 'a, T: Float>(
     setup: &Setup,
     store: &'a mut Store<T>,
-    records: &[Record],
     masks: &'a [Option<Vec<u32>>],
     lent: Vec<Lent<'lent>>,
 ) -> Result<Vec<Job<'a>>> {
     let description = &setup.description;
     let mut jobs = Vec::new();
-    jobs.resize_with(records.len(), Job::default);
+    jobs.resize_with(masks.len(), Job::default);
     store.hand_out(|id, array, bytes| jobs[id.0].view[array] = bytes);
     for lent in lent {
         lent.check(description)?;
@@ -84,20 +81,19 @@ pub(super) fn list_jobs<'a, 'lent: 'a, T: Float>(
         let Job { part, len, view, .. } = &mut jobs[index];
         let [lent_weights, lent_grads] = part.lent.unwrap_or_default();
         let has_grads = !setup.frozen[index] && (tensor.storage == Storage::Owned || lent_grads);
-        let needs_average = description.options.ema_decay.is_some() && !records[index].averaged;
-        if !has_grads && !needs_average {
+        let needs_weights = has_grads || description.options.ema_decay.is_some();
+        if !needs_weights && !description.options.zero_grads {
             continue;
         }
-        if tensor.storage.borrows(Array::Weights) && !lent_weights {
+        if needs_weights && tensor.storage.borrows(Array::Weights) && !lent_weights {
             return Err(tensor.weights_missing());
         }
         let mask = part.mask.or(masks[index].as_deref()).filter(|_| has_grads);
         if let Some(mask) = mask {
             description.check_mask(TensorId(index), mask.len() as u64)?;
         }
-        let seeds_average = needs_average && (!has_grads || mask.is_some());
         let (group, row_len) = (tensor.group.0, tensor.row_len() as usize);
-        *part = Part { tensor: index, group, row_len, mask, has_grads, seeds_average, ..*part };
+        *part = Part { tensor: index, group, row_len, mask, has_grads, ..*part };
         let elements = tensor.elements() as usize;
         if elements <= JOB {
             *len = elements;

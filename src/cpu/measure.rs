@@ -36,44 +36,59 @@ pub(super) fn exact_totals<T: Float>(
     runs.iter().cloned().flatten().map(|index| one(grad_at::<T>(format, grads, index))).sum()
 }
 
-pub(super) fn totals(level: Level, format: Format, grads: &[u8], runs: &[Range<usize>]) -> Totals {
+pub(super) fn totals(
+    level: Level,
+    format: Format,
+    loss_scale: f32,
+    grads: &[u8],
+    runs: &[Range<usize>],
+) -> Totals {
+    // Otherwise a grown loss scale would make the squares of ordinary gradients overflow. A power
+    // of two changes no digit.
+    let unit = f32::from_bits(loss_scale.max(1.0).to_bits() & 0x7f80_0000).recip();
     let sum = |runs: &[Range<usize>]| {
         dispatch!(level, simd => match format {
-            Format::F32 => sum_squares(simd, Format::F32, grads, runs),
-            Format::Bf16 => sum_squares(simd, Format::Bf16, grads, runs),
-            Format::F16 => sum_squares(simd, Format::F16, grads, runs),
+            Format::F32 => sum_squares(simd, Format::F32, unit, grads, runs),
+            Format::Bf16 => sum_squares(simd, Format::Bf16, unit, grads, runs),
+            Format::F16 => sum_squares(simd, Format::F16, unit, grads, runs),
         })
     };
     let squares: f64 = runs.chunks(RUNS_IN_F32).map(sum).map(f64::from).sum();
     match squares.is_finite() {
-        true => Totals { squares, non_finite: 0 },
+        true => Totals { squares: squares / f64::from(unit).powi(2), non_finite: 0 },
         // Rare: either a gradient is not finite, or the squares need the range of f64.
         false => exact_totals::<f32>(format, grads, runs),
     }
 }
 
 #[inline(always)]
-fn add_squares<S: Simd>(sum: &mut f32x16<S>, format: Format, bytes: &[u8]) {
+fn add_squares<S: Simd>(sum: &mut f32x16<S>, format: Format, unit: f32, bytes: &[u8]) {
     let grads = match format {
         Format::F32 => f32x16::load_array(sum.simd, read_padded(bytes)),
         // A sum does not care in which order it gets them.
         _ => format.widen(Order::Pairs, u16x16::load_array(sum.simd, read_padded(bytes))),
-    };
+    } * unit;
     *sum = grads.mul_add(grads, *sum);
 }
 
 #[inline(always)]
-fn sum_squares<S: Simd>(simd: S, format: Format, grads: &[u8], runs: &[Range<usize>]) -> f32 {
+fn sum_squares<S: Simd>(
+    simd: S,
+    format: Format,
+    unit: f32,
+    grads: &[u8],
+    runs: &[Range<usize>],
+) -> f32 {
     let (mut sums, size) = ([f32x16::splat(simd, 0.0); SUMS], format.size());
     for run in runs {
         let mut groups = grads[run.start * size..run.end * size].chunks_exact(SUMS * LANES * size);
         for group in &mut groups {
             for (index, sum) in sums.iter_mut().enumerate() {
-                add_squares(sum, format, &group[index * LANES * size..]);
+                add_squares(sum, format, unit, &group[index * LANES * size..]);
             }
         }
         for rest in groups.remainder().chunks(LANES * size) {
-            add_squares(&mut sums[0], format, rest);
+            add_squares(&mut sums[0], format, unit, rest);
         }
     }
     ((sums[0] + sums[1]) + (sums[2] + sums[3])).reduce_sum()

@@ -25,7 +25,7 @@ use fearless_simd::Level;
 use crate::control::{Status, saturate};
 use crate::formats::noise::name_hash;
 use crate::layout::{Array, Coding, Span};
-use crate::optimizer::{Change, Engine, Setup};
+use crate::optimizer::{Change, Engine, Setup, block_on};
 use crate::{
     Backend, Description, FRESH_ROW, Float, Format, Optimizer, Precision, Report, Result, TensorId,
 };
@@ -45,6 +45,8 @@ pub struct OnCpu<T> {
     records: Vec<Record>,
     masks: Vec<Option<Vec<u32>>>,
     status: Status,
+    /// For each group, the largest weight that its format holds.
+    max_weights: Vec<f32>,
     /// The instruction set.
     level: Level,
     /// [`OnCpu::run`], named where `T` is known. That compiles the kernels in this crate, once
@@ -60,8 +62,10 @@ type Run<T> = fn(&mut OnCpu<T>, &Setup, Vec<Lent>) -> Result<()>;
 struct Record {
     name_hash: u32,
     count: u32,
-    /// Whether every element has an average.
-    averaged: bool,
+}
+
+fn max_weights(description: &Description) -> Vec<f32> {
+    description.groups.iter().map(|group| group.precision.params.max()).collect()
 }
 
 impl CpuOptimizer {
@@ -95,6 +99,7 @@ impl Reference {
     /// The reference for `description`. It owns every tensor, and keeps weights and state in
     /// f64 whatever their formats; gradients are rounded as described.
     pub fn new(mut description: Description) -> Result<Self> {
+        let max_weights = max_weights(&description);
         for group in &mut description.groups {
             group.precision = Precision { grads: group.precision.grads, ..Precision::default() };
         }
@@ -103,6 +108,7 @@ impl Reference {
         }
         let mut reference = Self::allocate(description, OnCpu::run::<reference::Exact>)?;
         reference.backend.histories = vec![History::default(); reference.backend.records.len()];
+        reference.backend.max_weights = max_weights;
         Ok(reference)
     }
 
@@ -114,16 +120,14 @@ impl Reference {
 impl<T: Float> Optimizer<OnCpu<T>> {
     fn allocate(description: Description, run: Run<T>) -> Result<Self> {
         description.check()?;
-        let record = |tensor: &crate::Tensor| Record {
-            name_hash: name_hash(&tensor.name),
-            count: 0,
-            averaged: false,
-        };
+        let record =
+            |tensor: &crate::Tensor| Record { name_hash: name_hash(&tensor.name), count: 0 };
         let backend = OnCpu {
             store: Store::new(&description)?,
             records: description.tensors.iter().map(record).collect(),
             masks: vec![None; description.tensors.len()],
             status: Status::new(&description.options),
+            max_weights: max_weights(&description),
             level: Level::new(),
             run,
             histories: Vec::new(),
@@ -136,24 +140,7 @@ impl<T: Float> Optimizer<OnCpu<T>> {
     /// [`FRESH_ROW`]. Any other origin out of range starts fresh too, and is
     /// [reported](Report::invalid_rows). A mask of the old length must be replaced.
     pub fn resize_rows(&mut self, ids: &[TensorId], origins: &[u32]) -> Result<()> {
-        let old = &self.setup.description;
-        let resized = old.resized(ids, origins.len() as u64)?;
-        self.backend.store.gather(old, &resized, ids, origins)?;
-        if let Some(first) = ids.first() {
-            let rows = old.tensors[first.0].rows();
-            let invalid =
-                origins.iter().filter(|&&row| row != FRESH_ROW && u64::from(row) >= rows).count();
-            let status = &mut self.backend.status;
-            status.invalid_rows = saturate(u64::from(status.invalid_rows) + invalid as u64);
-        }
-        for id in ids {
-            self.backend.records[id.0].averaged = false;
-            if let Some(history) = self.backend.histories.get_mut(id.0) {
-                history.gather(&old.tensors[id.0], origins);
-            }
-        }
-        self.setup.description = resized;
-        Ok(())
+        block_on(self.backend.resize(&mut self.setup, ids, origins))
     }
 }
 
@@ -251,8 +238,28 @@ impl<T: Float> Engine for OnCpu<T> {
 
     fn write_counts(&mut self, first_tensor: usize, counts: &[u32]) -> Result<()> {
         for (record, &count) in self.records[first_tensor..].iter_mut().zip(counts) {
-            (record.count, record.averaged) = (count, false);
+            record.count = count;
         }
+        Ok(())
+    }
+
+    async fn resize(&mut self, setup: &mut Setup, ids: &[TensorId], origins: &[u32]) -> Result<()> {
+        let old = &setup.description;
+        let resized = old.resized(ids, origins.len() as u64)?;
+        self.store.gather(old, &resized, ids, origins)?;
+        if let Some(first) = ids.first() {
+            let rows = old.tensors[first.0].rows();
+            let invalid =
+                origins.iter().filter(|&&row| row != FRESH_ROW && u64::from(row) >= rows).count();
+            let status = &mut self.status;
+            status.invalid_rows = saturate(u64::from(status.invalid_rows) + invalid as u64);
+        }
+        for id in ids {
+            if let Some(history) = self.histories.get_mut(id.0) {
+                history.gather(&old.tensors[id.0], origins);
+            }
+        }
+        setup.description = resized;
         Ok(())
     }
 

@@ -14,7 +14,7 @@ use crate::formats::weights::next_average;
 use crate::layout::{Array, PerArray};
 use crate::rules::Kernel;
 use crate::simd::{LANES, Order};
-use crate::{StateFormat, Values};
+use crate::{Format, StateFormat, Values};
 
 /// Results whose squares add up to less need no guard. It is under the least that a gradient past
 /// `SQUARABLE` adds to a second moment, which is 1.1e20 at the largest β2.
@@ -132,7 +132,8 @@ impl<'a, S: Simd, K: Kernel, const PLACE: usize, const CAREFUL: bool>
         } else {
             let coder = self.tile.coder.as_ref().expect("8-bit state has a coder");
             let roots = if Self::HAS_SECOND { Some(vector.codes(second)) } else { None };
-            let (first, second) = coder.get(mode.order, vector.index, vector.codes(first), roots);
+            let (first, second) =
+                coder.get(mode.order, K::SIGNED_CODE, vector.index, vector.codes(first), roots);
             (old.first, old.second) = (first, if Self::HAS_SECOND { second } else { zero });
         }
         if self.has_third() {
@@ -171,8 +172,11 @@ impl<'a, S: Simd, K: Kernel, const PLACE: usize, const CAREFUL: bool>
             // Clipping hides a gradient that is not finite.
             size = grad.mul_add(0.0, size);
         }
+        // An f16 weight has a lower limit than any other value, and its master copy has too.
+        let is_f16 = Self::fixed(self.mode).params == Format::F16;
+        let weight = if is_f16 { new.weight * (CALM.sqrt() / 65000.0) } else { new.weight };
         // The weights come last, since they are ready last.
-        let ((low, high), (low_weights, high_weights)) = (size.split(), new.weight.split());
+        let ((low, high), (low_weights, high_weights)) = (size.split(), weight.split());
         let size = low_weights.mul_add(low_weights, low + high);
         high_weights.mul_add(high_weights, size).simd_lt(CALM).all_true()
     }
@@ -216,7 +220,11 @@ impl<'a, S: Simd, K: Kernel, const PLACE: usize, const CAREFUL: bool>
             vector.store_wide(master, new.weight, moves);
         }
         if mode.average {
-            let moved = next_average(vector.wide(average), new.weight, self.task.average_share);
+            let (old, share) = (vector.wide(average), self.task.average_share);
+            let first = (self.tile.position + vector.index * LANES) as u32;
+            let elements = mode.order.elements(vector.simd) + first;
+            let noise = Noise::new(self.tile.particulars.average_key, elements).draw();
+            let moved = next_average(old, new.weight, share, noise.bits());
             vector.store_wide(average, moved, live);
         }
         self.vector.index += 1;

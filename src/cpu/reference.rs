@@ -9,7 +9,6 @@ use super::measure::{exact_totals, grad_at};
 use super::store::{cast, cast_mut};
 use super::task::{Particulars, Task, Updater};
 use crate::control::Totals;
-use crate::formats::weights::next_average;
 use crate::layout::PerArray;
 use crate::rules::{ForKernel, Kernel};
 use crate::{Format, Group, StepOptions, Values};
@@ -21,6 +20,12 @@ pub(super) struct Exact {
 }
 
 struct Run<'a, 'job>(&'a Exact, &'a mut Job<'job>, &'a [Range<usize>], &'a [f32]);
+
+/// Zero bits mark an element that has no average yet.
+fn next_average(old: f64, weight: f64, share: f64) -> f64 {
+    let average = if old.to_bits() == 0 { weight } else { old + share * (weight - old) };
+    if average == 0.0 { -0.0 } else { average }
+}
 
 impl ForKernel for Run<'_, '_> {
     type Output = u64;
@@ -68,7 +73,7 @@ impl Updater<f64> for Exact {
         Self { task, group: *group, zeroes_grads: options.zero_grads }
     }
 
-    fn measure(_: Level, format: Format, grads: &[u8], runs: &[Range<usize>]) -> Totals {
+    fn measure(_: Level, format: Format, _: f32, grads: &[u8], runs: &[Range<usize>]) -> Totals {
         exact_totals::<f64>(format, grads, runs)
     }
 
@@ -86,10 +91,11 @@ impl Updater<f64> for Exact {
         non_finite
     }
 
-    fn seed_average(&self, job: &mut Job) {
+    fn move_average(&self, job: &mut Job, runs: &[Range<usize>], _: u32, _: &mut ()) {
         let PerArray([weights, .., average, _]) = &mut job.view;
-        for (average, &weight) in cast_mut::<f64>(average).iter_mut().zip(cast(weights)) {
-            *average = next_average(*average, weight, 0.0);
+        let (weights, average) = (cast::<f64>(weights), cast_mut::<f64>(average));
+        for index in runs.iter().cloned().flatten() {
+            average[index] = next_average(average[index], weights[index], self.task.average_share);
         }
     }
 }

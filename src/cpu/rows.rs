@@ -9,6 +9,16 @@ use super::job::Job;
 use crate::simd::{LANES, read_padded};
 
 impl Job<'_> {
+    /// Replaces `runs` by the runs between them.
+    pub fn invert_runs(&self, runs: &mut Vec<Range<usize>>) {
+        let mut end = 0;
+        for run in runs.iter_mut() {
+            (*run, end) = (end..run.start, run.end);
+        }
+        runs.push(end..self.len);
+        runs.retain(|run| !run.is_empty());
+    }
+
     /// Lists the runs of elements that take this step, counted from the job's start.
     pub fn find_runs(&self, level: Level, runs: &mut Vec<Range<usize>>) {
         runs.clear();

@@ -21,9 +21,9 @@ fn repeated_column_rates(setup: &Setup) -> FxHashMap<usize, Vec<f32>> {
 impl<T: Float> OnCpu<T> {
     pub(super) fn run<U: Updater<T>>(&mut self, setup: &Setup, lent: Vec<Lent>) -> Result<()> {
         let (groups, options) = (&setup.description.groups, &setup.description.options);
-        let mut jobs = list_jobs(setup, &mut self.store, &self.records, &self.masks, lent)?;
+        let mut jobs = list_jobs(setup, &mut self.store, &self.masks, lent)?;
 
-        let level = self.level;
+        let (level, loss_scale) = (self.level, self.status.loss_scale);
         let mut totals = Totals::default();
         if options.measures() {
             let sums = each_batch(&mut jobs, |batch| {
@@ -33,6 +33,7 @@ impl<T: Float> OnCpu<T> {
                     U::measure(
                         level,
                         groups[job.part.group].precision.grads,
+                        loss_scale,
                         job.view[Array::Grads],
                         &runs,
                     )
@@ -46,11 +47,11 @@ impl<T: Float> OnCpu<T> {
             return Ok(());
         }
         for (record, job) in self.records.iter_mut().zip(&jobs).filter(|_| !decision.skip) {
-            record.averaged = true;
             record.count = record.count.saturating_add(job.part.has_grads.into());
         }
 
         let (records, column_rates) = (&self.records, repeated_column_rates(setup));
+        let (max_weights, applied_steps) = (&self.max_weights, self.status.applied_steps);
         let non_finite = each_batch(&mut jobs, |batch| {
             let (mut scratch, mut runs, mut non_finite) = (U::Scratch::default(), Vec::new(), 0);
             // Neighbours mostly share a group and a count, and so the costly bias corrections.
@@ -62,19 +63,34 @@ impl<T: Float> OnCpu<T> {
                 let kind = (job.part.group, record.count, !column_rates.is_empty());
                 last.take_if(|(last, _)| *last != kind);
                 let (_, updater) = last.get_or_insert_with(|| {
-                    let task = Task::new(group, record.count, options, &decision);
+                    let task = Task::new(
+                        group,
+                        max_weights[job.part.group],
+                        record.count,
+                        options,
+                        &decision,
+                    );
                     (kind, U::new(level, group, options, task, kind.2))
                 });
                 job.find_runs(level, &mut runs);
                 if decision.skip {
-                    job.zero_grads_in(&runs);
+                    job.zero_grads(0..job.len);
                     continue;
                 }
-                let noise_key = noise_key(options.seed, record.name_hash, record.count);
-                let particulars = Particulars { noise_key, column_rates };
+                let particulars = Particulars {
+                    noise_key: noise_key(options.seed, record.name_hash, record.count),
+                    average_key: noise_key(!options.seed, record.name_hash, applied_steps),
+                    column_rates,
+                };
                 non_finite += updater.update(job, &runs, particulars, &mut scratch);
-                if job.part.seeds_average {
-                    updater.seed_average(job);
+                if options.ema_decay.is_some() || options.zero_grads {
+                    job.invert_runs(&mut runs);
+                }
+                if options.ema_decay.is_some() {
+                    updater.move_average(job, &runs, particulars.average_key, &mut scratch);
+                }
+                if options.zero_grads {
+                    job.zero_grads_in(&runs);
                 }
             }
             non_finite

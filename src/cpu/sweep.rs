@@ -4,13 +4,13 @@
 use std::ops::Range;
 
 use fearless_simd::prelude::*;
-use fearless_simd::{Level, dispatch, u32x16};
+use fearless_simd::{Level, dispatch, mask32x16, u32x16};
 
 use super::mode::{ANY, COMMON, Mode, has_common_loops};
 use super::pass::{Pass, Tile};
 use super::task::Task;
 use crate::rules::{ForKernel, Kernel};
-use crate::simd::LANES;
+use crate::simd::{LANES, Order};
 
 /// How many of its vectors ahead the careful loop fetches.
 const LISTED_AHEAD: usize = 8;
@@ -18,13 +18,19 @@ const LISTED_AHEAD: usize = 8;
 /// A vector of the tile, with a bit for each element that takes the step.
 #[derive(Clone, Copy)]
 pub(super) struct Live {
-    index: u32,
+    pub index: u32,
     elements: u32,
 }
 
 impl Live {
     pub fn first(index: usize, count: usize) -> Self {
         Self { index: index as u32, elements: (1 << count.min(LANES)) - 1 }
+    }
+
+    #[inline(always)]
+    pub fn lanes<S: Simd>(self, simd: S, order: Order) -> mask32x16<S> {
+        let bits = u32x16::splat(simd, 1) << order.elements(simd);
+        (bits & self.elements).simd_eq(bits)
     }
 
     pub fn list(runs: &[Range<usize>], vectors: &mut Vec<Self>) {
@@ -120,13 +126,13 @@ fn careful<K: Kernel>(
 ) -> u64 {
     dispatch!(level, simd => {
         let mut pass = Pass::<_, K, ANY, true>::new(simd, task, mode, tile, 0);
-        let (bits, mut non_finite) = (u32x16::splat(simd, 1) << mode.order.elements(simd), 0);
+        let mut non_finite = 0;
         for (position, vector) in vectors.iter().enumerate() {
             let upcoming = vectors.get(position + LISTED_AHEAD).unwrap_or(vector);
             pass.seek(vector.index as usize, (upcoming.index - vector.index) as usize);
             let (grad, old) = pass.load();
             let mut new = pass.apply(grad, old);
-            let live = (bits & vector.elements).simd_eq(bits);
+            let live = vector.lanes(simd, mode.order);
             non_finite += u64::from((live & !grad.is_finite()).to_bitmask().count_ones());
             let moves = live & grad.is_finite() & old.weight.is_finite();
             // The average and 8-bit blocks take these in from lanes that do not move, too.

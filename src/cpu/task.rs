@@ -26,10 +26,17 @@ pub(super) struct Task<T> {
     pub clips: bool,
     pub flushes: bool,
     pub average_share: T,
+    max_weight: T,
 }
 
 impl<T: Float> Task<T> {
-    pub fn new(group: &Group, count: u32, options: &StepOptions, decision: &Decision) -> Self {
+    pub fn new(
+        group: &Group,
+        max_weight: f32,
+        count: u32,
+        options: &StepOptions,
+        decision: &Decision,
+    ) -> Self {
         let spec = group.rule.spec();
         let sign = if spec.maximize { -1.0 } else { 1.0 };
         Self {
@@ -41,6 +48,7 @@ impl<T: Float> Task<T> {
             clips: options.max_grad_value.is_some() || decision.grad_prescale != 1.0,
             flushes: count.is_multiple_of(FLUSH_INTERVAL),
             average_share: T::of(options.average_share()),
+            max_weight: T::of(HUGE.min(max_weight.into())),
         }
     }
 
@@ -62,7 +70,7 @@ impl<T: Float> Task<T> {
             (x.first, x.second, x.third) = (flush(x.first), flush(x.second), flush(x.third));
         }
         x = K::apply(&self.step, lr, grad, x);
-        x.weight = guards.within(x.weight, HUGE);
+        x.weight = guards.within(x.weight, self.max_weight.into());
         x
     }
 }
@@ -76,6 +84,7 @@ fn flush<N: Number>(x: N) -> N {
 #[derive(Clone, Copy)]
 pub(super) struct Particulars<'a> {
     pub noise_key: u32,
+    pub average_key: u32,
     /// With a vector's worth of the first ones again, so that any vector's are one slice.
     pub column_rates: &'a [f32],
 }
@@ -93,7 +102,13 @@ pub(super) trait Updater<T> {
         column_rates: bool,
     ) -> Self;
 
-    fn measure(level: Level, format: Format, grads: &[u8], runs: &[Range<usize>]) -> Totals;
+    fn measure(
+        level: Level,
+        format: Format,
+        loss_scale: f32,
+        grads: &[u8],
+        runs: &[Range<usize>],
+    ) -> Totals;
 
     /// Also zeroes the gradients, if the options say so. Returns how many were not finite.
     fn update(
@@ -104,6 +119,12 @@ pub(super) trait Updater<T> {
         scratch: &mut Self::Scratch,
     ) -> u64;
 
-    /// Starts the average of elements that have none.
-    fn seed_average(&self, job: &mut Job);
+    /// Moves the average of elements that the rule does not update.
+    fn move_average(
+        &self,
+        job: &mut Job,
+        runs: &[Range<usize>],
+        key: u32,
+        scratch: &mut Self::Scratch,
+    );
 }

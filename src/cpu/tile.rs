@@ -15,7 +15,8 @@ use super::task::{Particulars, Task, Updater};
 use super::vector::Vector;
 use crate::control::Totals;
 use crate::formats::blocks::{Coder, Moments, TILE};
-use crate::formats::int8::BLOCK;
+use crate::formats::int8::{BLOCK, SignedCode};
+use crate::formats::noise::Noise;
 use crate::formats::weights::next_average;
 use crate::layout::{Array, PerArray};
 use crate::simd::{LANES, Order};
@@ -29,6 +30,7 @@ pub(super) struct Fast {
     task: Task<f32>,
     mode: Mode,
     sweeps: Sweeps,
+    signed_code: SignedCode,
     zeroes_grads: bool,
 }
 
@@ -74,7 +76,7 @@ impl Fast {
         let blocks = elements.start / BLOCK..elements.end.div_ceil(BLOCK);
         let padded = blocks.len() * BLOCK;
         let scales = &mut cast_mut(std::mem::take(&mut tile.arrays[Array::Scales]))[blocks];
-        tile.coder.insert(coder).open(scales);
+        tile.coder.insert(coder).open(self.signed_code, scales);
         let non_finite = self.sweep(&mut tile, elements.len(), padded);
         let Tile { arrays: PerArray([_, _, first, second, ..]), coder: Some(coder), .. } = tile
         else {
@@ -83,8 +85,8 @@ impl Fast {
         let second = second.get_mut(..padded).unwrap_or_default();
         let codes = Moments { first: &mut first[..padded], second };
         dispatch!(self.level, simd => match self.mode.order {
-            Order::Plain => coder.finish(simd, Order::Plain, codes, scales),
-            Order::Pairs => coder.finish(simd, Order::Pairs, codes, scales),
+            Order::Plain => coder.finish(simd, Order::Plain, self.signed_code, codes, scales),
+            Order::Pairs => coder.finish(simd, Order::Pairs, self.signed_code, codes, scales),
         });
         non_finite
     }
@@ -138,11 +140,24 @@ impl Updater<f32> for Fast {
     ) -> Self {
         let (mode, place) = Mode::new(level, group, options, &task, column_rates);
         let sweeps = group.rule.for_kernel(Pick(place));
-        Self { level, task, mode, sweeps, zeroes_grads: options.zero_grads }
+        Self {
+            level,
+            task,
+            mode,
+            sweeps,
+            signed_code: group.rule.signed_code(),
+            zeroes_grads: options.zero_grads,
+        }
     }
 
-    fn measure(level: Level, format: Format, grads: &[u8], runs: &[Range<usize>]) -> Totals {
-        measure::totals(level, format, grads, runs)
+    fn measure(
+        level: Level,
+        format: Format,
+        loss_scale: f32,
+        grads: &[u8],
+        runs: &[Range<usize>],
+    ) -> Totals {
+        measure::totals(level, format, loss_scale, grads, runs)
     }
 
     fn update(
@@ -169,13 +184,17 @@ impl Updater<f32> for Fast {
         non_finite
     }
 
-    fn seed_average(&self, job: &mut Job) {
+    fn move_average(&self, job: &mut Job, runs: &[Range<usize>], key: u32, scratch: &mut Scratch) {
+        Live::list(runs, &mut scratch.vectors);
         let PerArray([weights, .., master, average, _]) = &mut job.view;
         let master = self.mode.master.then_some(&**master);
-        dispatch!(self.level, simd => for index in 0..job.len.div_ceil(LANES) {
-            let vector = Vector::<_, true> { simd, index, ahead: 0 };
+        dispatch!(self.level, simd => for live in &scratch.vectors {
+            let vector = Vector::<_, true> { simd, index: live.index as usize, ahead: 0 };
             let weight = vector.load_weights(self.mode.params, Order::Plain, weights, master);
-            vector.store_wide(average, next_average(vector.wide(average), weight, 0.0), None);
+            let elements = Order::Plain.elements(simd) + (job.start + vector.index * LANES) as u32;
+            let noise = Noise::new(key, elements).draw().bits();
+            let moved = next_average(vector.wide(average), weight, self.task.average_share, noise);
+            vector.store_wide(average, moved, Some(live.lanes(simd, Order::Plain)));
         });
     }
 }

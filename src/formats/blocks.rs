@@ -3,9 +3,9 @@
 use fearless_simd::prelude::*;
 use fearless_simd::{Level, dispatch, f32x4, f32x16, u8x16, u16x16, u32x16};
 
-use super::int8::{self, BLOCK};
+use super::int8::{self, BLOCK, SignedCode};
 use super::noise::Draw;
-use crate::rules::math::Guards;
+use crate::rules::math::Number;
 use crate::simd::{LANES, Order};
 
 /// The most elements that a [`Coder`] holds. It then fits the L1 cache.
@@ -63,9 +63,9 @@ impl Coder {
 
     /// Prepares to decode a tile with these scales.
     #[inline]
-    pub fn open(&mut self, scales: &[u32]) {
+    pub fn open(&mut self, code: SignedCode, scales: &[u32]) {
         for (block, &scales) in (0..BLOCKS).zip(scales) {
-            (self.factors[block], self.bottoms[block]) = (int8::unit(scales), int8::bottom(scales));
+            (self.factors[block], self.bottoms[block]) = (code.unit(scales), int8::bottom(scales));
         }
     }
 
@@ -74,6 +74,7 @@ impl Coder {
     pub fn get<S: Simd>(
         &self,
         order: Order,
+        code: SignedCode,
         vector: usize,
         first: u8x16<S>,
         second: Option<u8x16<S>>,
@@ -83,7 +84,7 @@ impl Coder {
         if let Some(codes) = second {
             roots = Some(int8::decode_root(codes, self.bottoms[block]));
         }
-        int8::decode_moments(order, first, roots, self.factors[block])
+        int8::decode_moments(order, code, first, roots, self.factors[block])
     }
 
     #[cfg_attr(optimized, inline(always))]
@@ -98,8 +99,8 @@ impl Coder {
         let (vector, mut signed) = (vector % VECTORS, first);
         if let Some(second) = second {
             let root = second.sqrt();
-            signed = Guards::On.ratio(first, root);
-            self.root_levels[vector] = int8::level(order, root, draw.upper()).to_array();
+            signed = (first / root).only_if_less(root.constant(0.0), root);
+            self.root_levels[vector] = int8::root_level(order, root, draw.upper()).to_array();
             self.peaks[1][vector] = four_peaks(root);
         }
         (self.signed[vector], self.noise[vector]) = (signed.to_array(), draw.lower().to_array());
@@ -112,6 +113,7 @@ impl Coder {
         &mut self,
         simd: S,
         order: Order,
+        code: SignedCode,
         codes: Moments<&mut [u8]>,
         scales: &mut [u32],
     ) {
@@ -132,13 +134,13 @@ impl Coder {
                 peaks[1].as_flattened()[block],
                 holds_ratio,
             );
-            (self.factors[block], self.bottoms[block]) = (int8::gain(*word), int8::bottom(*word));
+            (self.factors[block], self.bottoms[block]) = (code.gain(*word), int8::bottom(*word));
         }
         for (vector, codes) in (0..VECTORS).zip(codes.first.as_chunks_mut().0) {
             let signed = f32x16::load_array(simd, self.signed[vector]);
             let noise = u32x16::load_array(simd, self.noise[vector]);
             let gain = self.factors[vector * LANES / BLOCK];
-            *codes = int8::encode_signed(order, signed, gain, noise).to_array();
+            *codes = int8::encode_signed(order, code, signed, gain, noise).to_array();
         }
         for (vector, codes) in (0..VECTORS).zip(codes.second.as_chunks_mut().0) {
             let level = u16x16::load_array(simd, self.root_levels[vector]);
@@ -148,16 +150,16 @@ impl Coder {
 }
 
 /// The first and second moments of whole blocks.
-pub(crate) fn decode(codes: Moments<&[u8]>, scales: &[u8]) -> [Vec<f32>; 2] {
+pub(crate) fn decode(code: SignedCode, codes: Moments<&[u8]>, scales: &[u8]) -> [Vec<f32>; 2] {
     let (mut first, mut second) = (vec![0.0; codes.first.len()], vec![0.0; codes.second.len()]);
     let (scales, mut coder) = (bytemuck::pod_collect_to_vec::<_, u32>(scales), Coder::new());
     let (first_codes, second_codes) = (codes.first.as_chunks().0, codes.second.as_chunks().0);
     dispatch!(Level::new(), simd => for (vector, &signed) in first_codes.iter().enumerate() {
         if vector % VECTORS == 0 {
-            coder.open(&scales[vector * LANES / BLOCK..]);
+            coder.open(code, &scales[vector * LANES / BLOCK..]);
         }
         let roots = second_codes.get(vector).map(|&codes| codes.simd_into(simd));
-        let moments = coder.get(Order::Plain, vector, u8x16::load_array(simd, signed), roots);
+        let moments = coder.get(Order::Plain, code, vector, u8x16::load_array(simd, signed), roots);
         first.as_chunks_mut().0[vector] = moments.0.to_array();
         if let Some(second) = second.as_chunks_mut().0.get_mut(vector) {
             *second = moments.1.to_array();
@@ -167,7 +169,12 @@ pub(crate) fn decode(codes: Moments<&[u8]>, scales: &[u8]) -> [Vec<f32>; 2] {
 }
 
 /// Encodes whole blocks, rounding to nearest.
-pub(crate) fn encode(values: Moments<&[f32]>, codes: Moments<&mut [u8]>, scales: &mut [u32]) {
+pub(crate) fn encode(
+    code: SignedCode,
+    values: Moments<&[f32]>,
+    codes: Moments<&mut [u8]>,
+    scales: &mut [u32],
+) {
     let mut coder = Coder::new();
     let mut seconds = values.second.chunks(TILE).zip(codes.second.chunks_mut(TILE));
     let firsts = values.first.chunks(TILE).zip(codes.first.chunks_mut(TILE));
@@ -181,7 +188,7 @@ pub(crate) fn encode(values: Moments<&[f32]>, codes: Moments<&mut [u8]>, scales:
                 let second = second.get(vector).map(|&values| f32x16::load_array(simd, values));
                 coder.put(Order::Plain, vector, first, second, Draw::middle(simd));
             }
-            coder.finish(simd, Order::Plain, codes, scales);
+            coder.finish(simd, Order::Plain, code, codes, scales);
         });
     }
 }

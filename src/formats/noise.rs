@@ -65,6 +65,12 @@ impl<S: Simd> Draw<S> {
         Self(u32x16::splat(simd, 0x8000_8000))
     }
 
+    /// All 32 bits, of which the upper ones are the best.
+    #[inline(always)]
+    pub fn bits(self) -> u32x16<S> {
+        self.0
+    }
+
     /// An element's arrays share this one. Each stays unbiased, and the product of two errors is
     /// far below the last place.
     #[inline(always)]

@@ -4,7 +4,7 @@ use fearless_simd::prelude::*;
 use fearless_simd::{Level, dispatch, f32x16, u8x16, u16x16, u32x16};
 
 use super::Format::{self, Bf16, F16};
-use super::int8;
+use super::int8::{self, SignedCode};
 use super::noise::{Noise, noise_key};
 use crate::rules::math::Guards;
 use crate::simd::{LANES, Order};
@@ -22,24 +22,24 @@ pub(crate) fn narrow(level: Level, format: Format, value: f32, noise: Option<u32
     })
 }
 
-pub(crate) fn encode_signed(value: f32, gain: f32, noise: u32) -> u8 {
+pub(crate) fn encode_signed(code: SignedCode, value: f32, gain: f32, noise: u32) -> u8 {
     dispatch!(Level::new(), simd => {
         let (value, noise) = (f32x16::splat(simd, value), u32x16::splat(simd, noise));
-        int8::encode_signed(Order::Plain, value, gain, noise)[0]
+        int8::encode_signed(Order::Plain, code, value, gain, noise)[0]
     })
 }
 
-pub(crate) fn decode_signed(code: u8, scales: u32) -> f32 {
-    let unit = int8::unit(scales);
+pub(crate) fn decode_signed(code: SignedCode, byte: u8, scales: u32) -> f32 {
+    let unit = code.unit(scales);
     dispatch!(Level::new(), simd => {
-        int8::decode_moments(Order::Plain, u8x16::splat(simd, code), None, unit).0[0]
+        int8::decode_moments(Order::Plain, code, u8x16::splat(simd, byte), None, unit).0[0]
     })
 }
 
 pub(crate) fn encode_root(root: f32, scales: u32, noise: u32) -> u8 {
     dispatch!(Level::new(), simd => {
         let (root, noise) = (f32x16::splat(simd, root), u32x16::splat(simd, noise));
-        int8::encode_root(int8::level(Order::Plain, root, noise), int8::bottom(scales))[0]
+        int8::encode_root(int8::root_level(Order::Plain, root, noise), int8::bottom(scales))[0]
     })
 }
 
@@ -114,9 +114,11 @@ fn the_mean_over_all_noise_is_the_value() {
         assert_unbiased(value, 2_f32.powi(-38), |noise| round(F16, noise));
 
         let scales = int8::scales(1.0, 1.0, true);
-        assert_unbiased(value, 1e-7 + size * 1e-5, |noise| {
-            decode_signed(encode_signed(value, 247.0, noise), scales)
-        });
+        for code in [SignedCode::Fine, SignedCode::Wide] {
+            assert_unbiased(value, 1e-7 + size * 1e-5, |noise| {
+                decode_signed(code, encode_signed(code, value, code.gain(scales), noise), scales)
+            });
+        }
         let root = size.sqrt();
         assert_unbiased(root, root * 1e-6, |noise| {
             decode_root(encode_root(root, scales, noise), scales)

@@ -1,7 +1,7 @@
 //! Master weights and the moving average. Twin: `shaders/weights.wgsl`.
 
 use fearless_simd::prelude::*;
-use fearless_simd::{Level, dispatch, f32x16, u16x16};
+use fearless_simd::{Level, dispatch, f32x16, u16x16, u32x16};
 
 use crate::Format;
 use crate::rules::math::{Guards, HUGE, Number};
@@ -36,10 +36,29 @@ pub(crate) fn drop_stale_masters(format: Format, stored: &[u8], masters: &mut [f
     });
 }
 
-/// All-zero bits mark an element that has no average yet; a true zero is stored as -0.
+/// `old + change`, rounded up or down at random. With a decay near 1 the change is less than half
+/// a unit in the last place, and rounding to nearest would drop it in every step.
 #[inline(always)]
-pub(crate) fn next_average<N: Number>(old: N, weight: N, share: N::Scalar) -> N {
-    let moved = old.add_scaled(Guards::On.within(weight - old, HUGE), share);
+fn add_unbiased<S: Simd>(old: f32x16<S>, change: f32x16<S>, noise: u32x16<S>) -> f32x16<S> {
+    let exponent = old.abs().max(change.abs()).max(2_f32.powi(-100)).to_bits() & 0x7f80_0000;
+    let last_place = f32x16::from_bits(exponent - (23 << 23));
+    let inverse = f32x16::from_bits(u32x16::splat(old.simd, 277 << 23) - exponent);
+    let draw = f32x16::from_bits((noise >> 9) | 1_f32.to_bits()) - 1.0;
+    let places = change * inverse;
+    let below = places.floor();
+    (below + old.constant(1.0).only_if_less(draw, places - below)).mul_add(last_place, old)
+}
+
+/// All-zero bits mark an element that has no average yet; a true zero is stored as -0. A weight
+/// that is not finite leaves its average as it was.
+#[inline(always)]
+pub(crate) fn next_average<S: Simd>(
+    old: f32x16<S>,
+    weight: f32x16<S>,
+    share: f32,
+    noise: u32x16<S>,
+) -> f32x16<S> {
+    let moved = add_unbiased(old, Guards::On.within(weight - old, HUGE) * share, noise);
     let average = old.if_zero_bits(weight, Guards::On.within(moved, HUGE));
-    average.if_zero_bits(old.constant(-0.0), average)
+    weight.is_finite().select(average.if_zero_bits(old.constant(-0.0), average), old)
 }

@@ -67,6 +67,16 @@ impl Gpu {
         })
     }
 
+    /// A new storage buffer that holds `words`.
+    pub(crate) fn filled(&self, words: &[u32]) -> Result<wgpu::Buffer> {
+        let (size, usage) = (size_of_val(words).max(4) as u64, wgpu::BufferUsages::empty());
+        let buffer = faults::guarded_now(&self.device, "a buffer", || {
+            Ok(self.storage("fusestep", size, usage))
+        })?;
+        self.upload(&buffer, 0, bytemuck::cast_slice(words), &mut Uploads::default())?;
+        Ok(buffer)
+    }
+
     pub(super) fn readable(&self, size: u64) -> wgpu::Buffer {
         let usage = wgpu::BufferUsages::MAP_READ | wgpu::BufferUsages::COPY_DST;
         self.device.create_buffer(&wgpu::BufferDescriptor {
@@ -78,7 +88,7 @@ impl Gpu {
     }
 
     /// Hands the ranges' bytes to `sink`, in order. Small ranges share a round trip.
-    pub(super) async fn download(
+    pub(crate) async fn download(
         &self,
         ranges: &[BufferRange],
         mut sink: impl FnMut(&[u8]) -> Result<()>,

@@ -7,6 +7,8 @@ use super::pipelines::Pipelines;
 use crate::optimizer::block_on;
 use crate::{Error, Result, check};
 
+const MIN_BINDING_BYTES: u64 = 4096;
+
 /// How much one workgroup takes. Results do not depend on it, except for the last digits of the
 /// gradient norm; `fusestep bench --tune` finds the fastest for a device.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -22,6 +24,14 @@ impl KernelShape {
     pub const HARDWARE: Self = Self { threads: 256, rounds: 4 };
     /// The default on a software adapter, which pays for every thread and every barrier.
     pub const SOFTWARE: Self = Self { threads: 8, rounds: 32 };
+
+    /// Shaders keep a set of rounds in the bits of a word.
+    const MAX_ROUNDS: u32 = 32;
+
+    /// The shape with up to `factor` times the rounds.
+    pub(super) fn longer(self, factor: u32) -> Self {
+        Self { rounds: (factor * self.rounds).min(Self::MAX_ROUNDS), ..self }
+    }
 
     pub(super) fn chunk_elements(self) -> u64 {
         u64::from(self.threads * self.rounds * 4)
@@ -118,8 +128,17 @@ impl Gpu {
                 limits.max_compute_workgroups_per_dimension.into(),
                 65535,
             ),
-            ("max_storage_buffer_binding_size", limits.max_storage_buffer_binding_size, 4096),
-            ("max_buffer_size", limits.max_buffer_size, 4096),
+            (
+                "max_compute_workgroup_storage_size",
+                limits.max_compute_workgroup_storage_size.into(),
+                12 << 10,
+            ),
+            (
+                "max_storage_buffer_binding_size",
+                limits.max_storage_buffer_binding_size,
+                MIN_BINDING_BYTES,
+            ),
+            ("max_buffer_size", limits.max_buffer_size, MIN_BINDING_BYTES),
         ];
         if let Some((name, has, needed)) = needs.into_iter().find(|(_, has, needed)| has < needed) {
             return Err(Error::NoDevice(format!(
@@ -150,12 +169,19 @@ impl Gpu {
         .and_then(|()| {
             check::that(
                 "rounds",
-                (1..=32).contains(&rounds),
+                (1..=KernelShape::MAX_ROUNDS).contains(&rounds),
                 format_args!("is {rounds}, but must be from 1 to 32"),
             )
         })
         .map_err(|problem| problem.of("kernel shape"))?;
         Ok(Self { shape, ..self })
+    }
+
+    /// The same device, as if its bindings held at most `bytes`.
+    pub(crate) fn with_binding_bytes(mut self, bytes: u64) -> Self {
+        let limit = &mut self.limits.max_storage_buffer_binding_size;
+        *limit = bytes.clamp(MIN_BINDING_BYTES, *limit);
+        self
     }
 
     /// The kernel shape in use.

@@ -1,5 +1,6 @@
 //! The GPU backend.
 
+mod batch;
 mod copy;
 mod device;
 mod faults;
@@ -15,6 +16,7 @@ mod store;
 mod table;
 #[cfg(test)]
 mod tests;
+mod variant;
 
 use std::collections::VecDeque;
 use std::ops::Range;
@@ -56,8 +58,8 @@ pub struct OnGpu {
     name_hashes: Vec<u32>,
     /// The shader's `Control`.
     control: wgpu::Buffer,
-    /// For unused bindings: one writable, one read-only.
-    placeholders: [wgpu::Buffer; 2],
+    /// For unused bindings.
+    placeholder: wgpu::Buffer,
     owned_buffers: FxHashSet<wgpu::Buffer>,
     program: Option<record::Program>,
     program_is_stale: bool,
@@ -79,12 +81,11 @@ impl GpuOptimizer {
         let control_bytes = step_offset(ids.len().max(1));
         gpu.check_fits("the step counts of all tensors", control_bytes)?;
         let segments = store::allocate(gpu, &description, &ids).await?;
-        let (control, placeholders) = faults::guarded(&gpu.device, "the step counts", || {
-            let placeholder =
-                |_| gpu.storage("fusestep placeholder", 6 * ALIGNMENT, wgpu::BufferUsages::empty());
+        let (control, placeholder) = faults::guarded(&gpu.device, "the step counts", || {
+            let placeholder_bytes = u64::from(gpu.storage_bindings()) * ALIGNMENT;
             Ok((
                 gpu.storage("fusestep control", control_bytes, wgpu::BufferUsages::UNIFORM),
-                std::array::from_fn(placeholder),
+                gpu.storage("fusestep placeholder", placeholder_bytes, wgpu::BufferUsages::empty()),
             ))
         })
         .await?;
@@ -96,7 +97,7 @@ impl GpuOptimizer {
                 .collect(),
             name_hashes: description.tensors.iter().map(|tensor| name_hash(&tensor.name)).collect(),
             control,
-            placeholders,
+            placeholder,
             owned_buffers: FxHashSet::default(),
             program: None,
             program_is_stale: true,
@@ -116,8 +117,7 @@ impl OnGpu {
             .iter()
             .flat_map(|home| &home.segments)
             .flat_map(|segment| segment.bank.iter().flatten());
-        self.owned_buffers =
-            banks.chain([&self.control]).chain(&self.placeholders).cloned().collect();
+        self.owned_buffers = banks.chain([&self.control, &self.placeholder]).cloned().collect();
     }
 
     fn set_mask(&mut self, id: TensorId, range: Option<BufferRange>) {
@@ -276,6 +276,11 @@ impl Engine for OnGpu {
             bytemuck::cast_slice(&steps),
             &mut self.uploads,
         )
+    }
+
+    async fn resize(&mut self, setup: &mut Setup, ids: &[TensorId], origins: &[u32]) -> Result<()> {
+        let range = BufferRange::new(&self.gpu.filled(origins)?, 0, size_of_val(origins) as u64);
+        self.resize_on_device(setup, ids, &range).await
     }
 
     fn write_mask(&mut self, id: TensorId, visible: Option<&[u32]>) -> Result<()> {

@@ -5,6 +5,7 @@ use std::sync::{Mutex, PoisonError};
 use rustc_hash::FxHashMap;
 
 use super::shader::Shader;
+use super::variant::Pass;
 use super::{Gpu, faults};
 use crate::Result;
 
@@ -22,16 +23,20 @@ enum Slot {
 /// Layouts are explicit, because a derived one drops whatever a variant does not use.
 #[derive(Debug)]
 pub(super) struct Pipelines {
-    /// Control (or, for measuring, the partial sums), the plan, and the dispatch's place in it.
-    pub tables: wgpu::BindGroupLayout,
-    /// Weights, gradients, three buffers of state, and the mask. With `tables`, that makes the
-    /// eight storage buffers that WebGPU guarantees.
-    pub data: wgpu::BindGroupLayout,
+    /// Control, the plan, and the dispatch's place in it.
+    pub update_tables: wgpu::BindGroupLayout,
+    /// The same with the partial sums in place of control, and then the loss scale.
+    pub measure_tables: wgpu::BindGroupLayout,
+    /// The tensors' buffers, by how many are read-only and how many writable.
+    data: Mutex<FxHashMap<[u32; 2], wgpu::BindGroupLayout>>,
     /// Control, the settings, the partial sums, the plan and the groups.
     pub prepare: wgpu::BindGroupLayout,
     /// Control, the job, the origins, the source and the target.
     pub gather: wgpu::BindGroupLayout,
     built: Mutex<FxHashMap<Shader, wgpu::ComputePipeline>>,
+    /// Text to replace in every shader, to show that checks notice a fault.
+    #[cfg(test)]
+    pub planted: std::sync::OnceLock<(&'static str, &'static str)>,
 }
 
 fn layout(device: &wgpu::Device, slots: &[Slot]) -> wgpu::BindGroupLayout {
@@ -61,16 +66,26 @@ impl Pipelines {
     pub fn new(device: &wgpu::Device) -> Self {
         use Slot::{DynamicUniform, Read, Uniform, Write};
         Self {
-            tables: layout(device, &[Write, Read, DynamicUniform]),
-            data: layout(device, &[Write, Write, Write, Write, Write, Read]),
+            update_tables: layout(device, &[Write, Read, DynamicUniform]),
+            measure_tables: layout(device, &[Write, Read, DynamicUniform, Uniform]),
+            data: Mutex::default(),
             prepare: layout(device, &[Write, Uniform, Read, Read, Read]),
             gather: layout(device, &[Write, Read, Read, Read, Write]),
             built: Mutex::default(),
+            #[cfg(test)]
+            planted: Default::default(),
         }
     }
 }
 
 impl Gpu {
+    pub(super) fn data_layout(&self, [reads, writes]: [u32; 2]) -> wgpu::BindGroupLayout {
+        let mut known = self.pipelines.data.lock().unwrap_or_else(PoisonError::into_inner);
+        let slots =
+            || [vec![Slot::Read; reads as usize], vec![Slot::Write; writes as usize]].concat();
+        known.entry([reads, writes]).or_insert_with(|| layout(&self.device, &slots())).clone()
+    }
+
     pub(super) fn pipeline(&self, shader: Shader) -> Result<wgpu::ComputePipeline> {
         let mut built = self.pipelines.built.lock().unwrap_or_else(PoisonError::into_inner);
         if let Some(pipeline) = built.get(&shader) {
@@ -82,11 +97,14 @@ impl Gpu {
     }
 
     fn build(&self, shader: Shader) -> wgpu::ComputePipeline {
-        let Pipelines { tables, data, prepare, gather, .. } = &*self.pipelines;
+        let Pipelines { measure_tables, update_tables, prepare, gather, .. } = &*self.pipelines;
         let bind_group_layouts = match shader {
             Shader::Decide { .. } | Shader::Prepare => &[Some(prepare)][..],
             Shader::Gather => &[Some(gather)],
-            _ => &[Some(tables), Some(data)],
+            Shader::Chunked(variant) => &[
+                Some(if variant.pass == Pass::Measure { measure_tables } else { update_tables }),
+                Some(&self.data_layout(variant.bindings())),
+            ],
         };
         let label = Some(shader.entry_point());
         let layout = self.device.create_pipeline_layout(&wgpu::PipelineLayoutDescriptor {
@@ -94,7 +112,15 @@ impl Gpu {
             bind_group_layouts,
             immediate_size: 0,
         });
-        let source = wgpu::ShaderSource::Wgsl(shader.source().into());
+        let source = shader.source();
+        #[cfg(test)]
+        let source = self
+            .pipelines
+            .planted
+            .get()
+            .iter()
+            .fold(source, |text, (right, wrong)| text.replace(right, wrong));
+        let source = wgpu::ShaderSource::Wgsl(source.into());
         self.device.create_compute_pipeline(&wgpu::ComputePipelineDescriptor {
             label,
             layout: Some(&layout),

@@ -2,17 +2,21 @@
 
 use rustc_hash::FxHashMap;
 
+use super::batch::{Dispatch, batch};
 use super::pipelines::{DISPATCH_BYTES, dispatch};
-use super::plan::{Bindings, plan};
+use super::plan::{Site, plan};
 use super::shader::{CONTROL_THREADS, Shader};
-use super::store::BANK_BUFFERS;
 use super::table::{SETTINGS_BYTES, plan_table, settings_table};
+use super::variant::Pass;
 use super::{ALIGNMENT, BufferRange, OnGpu, faults};
 use crate::Result;
 use crate::optimizer::Setup;
 
 /// The size of the shader's `Totals`.
 const PARTIAL_BYTES: u64 = 12;
+
+/// The counts of [`Variant::bindings`](super::variant::Variant::bindings), and the ranges.
+type Bindings = ([u32; 2], Vec<Option<BufferRange>>);
 
 #[derive(Debug)]
 struct Launch {
@@ -52,11 +56,18 @@ impl OnGpu {
     fn build_program(&self, setup: &Setup) -> Result<Program> {
         let (gpu, options) = (&self.gpu, &setup.description.options);
         let plan = plan(gpu, setup, &self.homes)?;
-        let layout = plan_table(gpu, setup, &self.name_hashes, &plan)?;
+        let (mut planned, mut seats) = (Vec::new(), Vec::new());
+        if options.measures() {
+            let measure = |site: &Site| {
+                (site.variant.pass == Pass::Update).then(|| site.variant.measure(gpu.shape))
+            };
+            seats.push(batch(gpu, &plan.sites, measure, &mut planned));
+        }
+        seats.push(batch(gpu, &plan.sites, |site| Some(site.variant), &mut planned));
+        let layout = plan_table(gpu, setup, &self.name_hashes, &plan, &planned, &seats)?;
         let table = gpu.constant("fusestep plan", &layout.words)?;
 
-        let partial_bytes =
-            PARTIAL_BYTES * u64::from(if options.measures() { layout.partials.max(1) } else { 1 });
+        let partial_bytes = PARTIAL_BYTES * u64::from(layout.partials.max(1));
         gpu.check_fits("the partial sums of the gradient norm", partial_bytes)?;
         let reusable = self
             .program
@@ -66,20 +77,19 @@ impl OnGpu {
         let partials = reusable.cloned().unwrap_or_else(|| {
             gpu.storage("fusestep partial sums", partial_bytes, wgpu::BufferUsages::empty())
         });
-        let tables = |written: &wgpu::Buffer| {
-            let dispatch = BufferRange::new(&table, 0, DISPATCH_BYTES);
-            gpu.bind_group(
-                &gpu.pipelines.tables,
-                [
-                    written.as_entire_buffer_binding(),
-                    table.as_entire_buffer_binding(),
-                    dispatch.binding(),
-                ],
-            )
-        };
+        let (dispatch, loss_scale) =
+            (BufferRange::new(&table, 0, DISPATCH_BYTES), BufferRange::new(&self.control, 0, 16));
+        let tables = |written| [written, table.as_entire_buffer_binding(), dispatch.binding()];
+        let measure_tables = tables(partials.as_entire_buffer_binding());
         let mut program = Program {
-            measure_tables: tables(&partials),
-            update_tables: tables(&self.control),
+            measure_tables: gpu.bind_group(
+                &gpu.pipelines.measure_tables,
+                measure_tables.into_iter().chain([loss_scale.binding()]),
+            ),
+            update_tables: gpu.bind_group(
+                &gpu.pipelines.update_tables,
+                tables(self.control.as_entire_buffer_binding()),
+            ),
             table,
             partials,
             partial_count: layout.partials,
@@ -90,45 +100,34 @@ impl OnGpu {
             data: FxHashMap::default(),
         };
 
-        for (planned, (table_offset, workgroups)) in
-            plan.dispatches.into_iter().zip(layout.dispatches)
+        for (Dispatch { variant, bindings }, (table_offset, workgroups)) in
+            planned.into_iter().zip(layout.dispatches)
         {
-            let known = self.program.as_ref().and_then(|old| old.data.get(&planned.bindings));
-            let data = known.cloned().unwrap_or_else(|| self.bind_data(&planned.bindings));
-            let launch = |shader| {
-                gpu.pipeline(shader).map(|pipeline| Launch {
-                    pipeline,
-                    data: data.clone(),
-                    table_offset,
-                    workgroups,
-                })
+            let bindings = (variant.bindings(), bindings);
+            let known = self.program.as_ref().and_then(|old| old.data.get(&bindings));
+            let data = known.cloned().unwrap_or_else(|| self.bind_data(&bindings));
+            program.data.insert(bindings, data.clone());
+            let pipeline = gpu.pipeline(Shader::Chunked(variant))?;
+            let launches = match variant.pass {
+                Pass::Measure => &mut program.measures,
+                Pass::Update | Pass::Idle => &mut program.updates,
             };
-            let variant = planned.variant;
-            if planned.updates && options.measures() {
-                program.measures.push(launch(variant.measure())?);
-            }
-            if planned.updates {
-                program.updates.push(launch(Shader::Update(variant))?);
-            }
-            if options.ema_decay.is_some() && (!planned.updates || variant.rows.masked) {
-                program.updates.push(launch(variant.seed_average())?);
-            }
-            program.data.insert(planned.bindings, data);
+            launches.push(Launch { pipeline, data, table_offset, workgroups });
         }
         Ok(program)
     }
 
-    /// Unused bindings get placeholders that overlap nothing.
-    fn bind_data(&self, bindings: &Bindings) -> wgpu::BindGroup {
+    /// Slots that no site takes get parts of the placeholder, which overlap nothing.
+    fn bind_data(&self, (counts, ranges): &Bindings) -> wgpu::BindGroup {
         let placeholder = |index| wgpu::BufferBinding {
-            buffer: &self.placeholders[usize::from(index == BANK_BUFFERS)],
+            buffer: &self.placeholder,
             offset: index as u64 * ALIGNMENT,
             size: wgpu::BufferSize::new(ALIGNMENT),
         };
-        let buffers = bindings.iter().enumerate().map(|(index, range)| {
+        let buffers = ranges.iter().enumerate().map(|(index, range)| {
             range.as_ref().map_or_else(|| placeholder(index), BufferRange::binding)
         });
-        self.gpu.bind_group(&self.gpu.pipelines.data, buffers)
+        self.gpu.bind_group(&self.gpu.data_layout(*counts), buffers)
     }
 
     fn bind_settings(&self, setup: &Setup, program: &Program) -> Result<wgpu::BindGroup> {

@@ -3,9 +3,9 @@
 use super::pipelines::dispatch;
 use super::shader::{CONTROL_THREADS, Shader};
 use super::store::{Segment, allocate};
-use super::{ALIGNMENT, BufferRange, Gpu, GpuOptimizer, OnGpu, faults, step_offset};
+use super::{ALIGNMENT, BufferRange, Gpu, GpuOptimizer, OnGpu, faults};
 use crate::layout::{Array, Coding};
-use crate::optimizer::{Change, Engine, block_on};
+use crate::optimizer::{Change, Engine, Setup, block_on};
 use crate::{Description, Format, Result, Sgd, Storage, Tensor, TensorId};
 
 impl GpuOptimizer {
@@ -29,7 +29,18 @@ impl GpuOptimizer {
         ids: &[TensorId],
         origins: &BufferRange,
     ) -> Result<()> {
-        let Self { setup, backend } = self;
+        self.backend.resize_on_device(&mut self.setup, ids, origins).await
+    }
+}
+
+impl OnGpu {
+    pub(super) async fn resize_on_device(
+        &mut self,
+        setup: &mut Setup,
+        ids: &[TensorId],
+        origins: &BufferRange,
+    ) -> Result<()> {
+        let backend = self;
         let (old, gpu) = (&setup.description, &backend.gpu);
         let Some(&first) = ids.first() else { return Ok(()) };
         backend.check_lent(old.tensor(first)?, "row origins", origins)?;
@@ -76,11 +87,6 @@ impl GpuOptimizer {
                 let (array, coding) = (Array::Weights, Coding::Float(Format::F32));
                 Gather { backend, description: old, tensor, array, coding, origins, counts }
                     .record(&mut pass, &[], target)?;
-            }
-            drop(pass);
-            // Fresh rows have no average yet.
-            for id in ids {
-                encoder.clear_buffer(&backend.control, step_offset(id.0) + 4, Some(4));
             }
             Ok(())
         };

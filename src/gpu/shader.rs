@@ -3,8 +3,11 @@
 
 use std::fmt::Write;
 
-use super::KernelShape;
-use crate::{Format, Group, StateFormat, StepOptions};
+use super::variant::{Pass, Variant};
+use crate::formats::int8::SignedCode;
+use crate::layout::Array;
+use crate::rules::math::HUGE;
+use crate::{Format, StateFormat, StepOptions};
 
 macro_rules! files {
     ($($name:literal),*) => {
@@ -15,170 +18,12 @@ macro_rules! files {
 /// The workgroup size of the kernels that do not work in chunks.
 pub(super) const CONTROL_THREADS: u32 = 256;
 
-/// What a group's options decide about its shader. Numbers are data, and decide nothing.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub(super) struct Recipe {
-    rule: &'static str,
-    option_count: usize,
-    keeps: [bool; 3],
-    params: Format,
-    grads: Format,
-    state: StateFormat,
-    master: bool,
-    stochastic: bool,
-    average: bool,
-    zero_grads: bool,
-}
-
-impl Recipe {
-    pub fn new(group: &Group, options: &StepOptions) -> Self {
-        let (precision, keeps) = (group.precision, group.rule.spec().keeps);
-        Self {
-            rule: group.rule.source().0,
-            option_count: group.rule.spec().option_count,
-            keeps,
-            params: precision.params,
-            grads: precision.grads,
-            state: if keeps == [false; 3] { StateFormat::F32 } else { precision.state },
-            master: precision.has_master(),
-            stochastic: precision.rounds_stochastically(),
-            average: options.ema_decay.is_some(),
-            zero_grads: options.zero_grads,
-        }
-    }
-}
-
-/// What a tensor's rows decide. `len` is 1 unless something depends on it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(super) struct Rows {
-    pub len: u32,
-    pub masked: bool,
-    pub column_rates: bool,
-}
-
-impl Rows {
-    pub const DENSE: Self = Self { len: 1, masked: false, column_rates: false };
-}
-
-/// One form of a kernel that works in chunks.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(super) struct Variant {
-    pub recipe: Recipe,
-    pub rows: Rows,
-    pub shape: KernelShape,
-    /// Whether every quad of weights and gradients can be accessed as one vector.
-    pub aligned: bool,
-    /// Whether gradients are reached through the weights' binding, which may not overlap another.
-    pub shared: bool,
-}
-
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(super) enum Shader {
-    Measure(Variant),
+    Chunked(Variant),
     Decide { measured: bool, dynamic_scale: bool },
     Prepare,
-    Update(Variant),
-    SeedAverage(Variant),
     Gather,
-}
-
-impl Variant {
-    /// Forgets what measuring does not depend on, so that rules share the pipeline.
-    pub fn measure(self) -> Shader {
-        let recipe =
-            Recipe { params: self.recipe.params, grads: self.recipe.grads, ..Recipe::default() };
-        let rows =
-            if self.rows.masked { Rows { column_rates: false, ..self.rows } } else { Rows::DENSE };
-        Shader::Measure(Self { recipe, rows, ..self })
-    }
-
-    pub fn seed_average(self) -> Shader {
-        let Recipe { params, grads, master, .. } = self.recipe;
-        let recipe = Recipe { params, grads, master, ..Recipe::default() };
-        Shader::SeedAverage(Self { recipe, rows: Rows::DENSE, ..self })
-    }
-
-    fn prelude(&self) -> String {
-        let Self { recipe, rows, shape, aligned, shared } = *self;
-        let mut source = String::new();
-        for (name, value) in
-            [("THREADS", shape.threads), ("ROUNDS", shape.rounds), ("ROW_LEN", rows.len)]
-        {
-            let _ = writeln!(source, "const {name} = {value}u;");
-        }
-        source += &switches([
-            ("MASKED", rows.masked),
-            ("COLUMN_RATES", rows.column_rates),
-            ("HAS_FIRST", recipe.keeps[0]),
-            ("HAS_SECOND", recipe.keeps[1]),
-            ("HAS_THIRD", recipe.keeps[2]),
-            ("MASTER", recipe.master),
-            ("STOCHASTIC", recipe.stochastic),
-            ("AVERAGE", recipe.average),
-            ("ZERO_GRADS", recipe.zero_grads),
-        ]);
-        source += files!("common", "chunk", "formats/f32", "formats/bf16", "formats/f16");
-        source += &binding(0, "weights", recipe.params, aligned);
-        source += &match shared {
-            true => access("grads", "weights", recipe.grads, aligned),
-            false => binding(1, "grads", recipe.grads, aligned),
-        };
-        source += &binding(4, "extra", Format::F32, true);
-        source + &codec("weights", recipe.params) + &codec("grads", recipe.grads)
-    }
-
-    /// The rule, with `rule_options` to give its numbers their names.
-    fn rule(&self) -> String {
-        let fields: Vec<_> = (0..self.recipe.option_count)
-            .map(|at| format!("step.options[{}][{}]", at / 4, at % 4))
-            .collect();
-        let (rule, fields) = (self.recipe.rule, fields.join(", "));
-        format!("{rule}fn rule_options(step: Step) -> Options {{ return Options({fields}); }}\n")
-    }
-
-    fn state(&self) -> String {
-        let Some(format) = self.recipe.state.elementwise() else {
-            return files!("formats/int8", "state/blocks").into();
-        };
-        binding(2, "first", format, true)
-            + &binding(3, "second", format, true)
-            + &codec("moments", format)
-            + files!("state/elements")
-    }
-}
-
-fn switches<const N: usize>(switches: [(&str, bool); N]) -> String {
-    switches.map(|(name, value)| format!("const {name} = {value};\n")).concat()
-}
-
-/// Declares a buffer, with `load_{name}` and `store_{name}`.
-fn binding(index: u32, name: &str, format: Format, aligned: bool) -> String {
-    let element = match (aligned, format) {
-        (false, _) => "u32",
-        (true, Format::F32) => "vec4u",
-        (true, _) => "vec2u",
-    };
-    format!("@group(1) @binding({index}) var<storage, read_write> {name}: array<{element}>;\n")
-        + &access(name, name, format, aligned)
-}
-
-fn access(array: &str, buffer: &str, format: Format, aligned: bool) -> String {
-    let file = match (format, aligned) {
-        (Format::F32, true) => files!("access/wide_aligned"),
-        (Format::F32, false) => files!("access/wide_unaligned"),
-        (_, true) => files!("access/half_aligned"),
-        (_, false) => files!("access/half_unaligned"),
-    };
-    file.replace("ARRAY", array).replace("BUFFER", buffer)
-}
-
-/// Forwards `widen_{array}` and `narrow_{array}` to the format.
-fn codec(array: &str, format: Format) -> String {
-    format!(
-        "fn widen_{array}(lanes: vec4u) -> vec4u {{ return {format}_widen(lanes); }}\n\
-         fn narrow_{array}(bits: vec4u, noise: vec4u, stochastic: bool) -> vec4u {{ \
-         return {format}_narrow(bits, noise, stochastic); }}\n"
-    )
 }
 
 impl Shader {
@@ -189,11 +34,11 @@ impl Shader {
 
     pub fn entry_point(&self) -> &'static str {
         match self {
-            Self::Measure(_) => "measure",
+            Self::Chunked(Variant { pass: Pass::Measure, .. }) => "measure",
+            Self::Chunked(Variant { pass: Pass::Update, .. }) => "update",
+            Self::Chunked(Variant { pass: Pass::Idle, .. }) => "idle",
             Self::Decide { .. } => "decide",
             Self::Prepare => "prepare",
-            Self::Update(_) => "update",
-            Self::SeedAverage(_) => "seed_average",
             Self::Gather => "gather",
         }
     }
@@ -202,7 +47,7 @@ impl Shader {
         let control =
             |threads: u32| format!("const THREADS = {threads}u;\n{}", files!("common", "control"));
         match self {
-            Self::Measure(variant) => variant.prelude() + files!("totals", "measure"),
+            Self::Chunked(variant) => chunked(variant),
             // With nothing to add up, one thread is enough.
             &Self::Decide { measured, dynamic_scale } => {
                 control(if measured { CONTROL_THREADS } else { 1 })
@@ -212,16 +57,175 @@ impl Shader {
             Self::Prepare => {
                 control(CONTROL_THREADS) + files!("noise", "schedule", "settings", "prepare")
             }
-            Self::Update(variant) => {
-                variant.prelude()
-                    + &variant.state()
-                    + &variant.rule()
-                    + files!("control", "noise", "weights", "update")
-            }
-            Self::SeedAverage(variant) => {
-                variant.prelude() + files!("control", "weights", "seed_average")
-            }
             Self::Gather => control(CONTROL_THREADS) + files!("gather"),
         }
     }
+}
+
+fn chunked(variant: &Variant) -> String {
+    let Variant { pass, recipe, rows, shape, .. } = *variant;
+    let mut source = String::new();
+    for (name, value) in
+        [("THREADS", shape.threads), ("ROUNDS", shape.rounds), ("ROW_LEN", rows.len)]
+    {
+        let _ = writeln!(source, "const {name} = {value}u;");
+    }
+    let _ = writeln!(source, "const MAX_WEIGHT = {:e};", f64::from(recipe.params.max()).min(HUGE));
+    source += &switches([
+        ("MASKED", rows.masked),
+        ("COLUMN_RATES", rows.column_rates),
+        ("HAS_FIRST", recipe.keeps[0]),
+        ("HAS_SECOND", recipe.keeps[1]),
+        ("HAS_THIRD", recipe.keeps[2]),
+        ("NARROW_MOMENTS", recipe.state != StateFormat::F32),
+        ("MASTER", recipe.master),
+        ("STOCHASTIC", recipe.stochastic),
+        ("CLIPS_VALUES", recipe.clips_values),
+        ("AVERAGE", recipe.average),
+        ("ZERO_GRADS", recipe.zero_grads),
+    ]);
+    source += files!("common", "guards", "chunk");
+    source += files!("formats/f32", "formats/halves", "formats/bf16", "formats/f16");
+    source += if rows.masked { files!("rows/masked") } else { files!("rows/dense") };
+    source += &(codec("weights", recipe.params) + &codec("grads", recipe.grads) + &arrays(variant));
+    if pass == Pass::Measure {
+        return source + files!("totals", "measure");
+    }
+    source += files!("control", "noise", "weights", "upkeep");
+    if pass == Pass::Idle {
+        return source + files!("idle");
+    }
+    source += &match recipe.state.elementwise() {
+        Some(format) => codec("moments", format) + files!("state/elements"),
+        None => int8(recipe.signed_code) + files!("state/blocks"),
+    };
+    let fields: Vec<_> = (0..recipe.option_count)
+        .map(|at| format!("step.options[{}][{}]", at / 4, at % 4))
+        .collect();
+    let fields = fields.join(", ");
+    let _ =
+        writeln!(source, "fn rule_options(step: Step) -> Options {{ return Options({fields}); }}");
+    source + recipe.rule + files!("quad", "update")
+}
+
+pub(super) fn int8(code: SignedCode) -> String {
+    format!("const SIGNED_DIGITS = {}u;\n{}", code.digits(), files!("formats/int8"))
+}
+
+fn switches<const N: usize>(switches: [(&str, bool); N]) -> String {
+    switches.map(|(name, value)| format!("const {name} = {value};\n")).concat()
+}
+
+/// How a buffer is declared and accessed.
+#[derive(Clone, Copy)]
+struct Access {
+    element: &'static str,
+    file: &'static str,
+}
+
+impl Access {
+    const BYTES: Self = Self { element: "u32", file: files!("access/bytes") };
+    const ABSENT: Self = Self { element: "", file: files!("access/absent") };
+
+    fn floats(format: Format, aligned: bool) -> Self {
+        let (element, file) = match (format, aligned) {
+            (Format::F32, true) => ("vec4u", files!("access/wide_aligned")),
+            (Format::F32, false) => ("u32", files!("access/wide_unaligned")),
+            (_, true) => ("vec2u", files!("access/half_aligned")),
+            (_, false) => ("u32", files!("access/half_unaligned")),
+        };
+        Self { element, file }
+    }
+}
+
+/// Declares the buffers in the order of [`Variant::bindings`], and gives every array a
+/// `load_` and a `store_` function.
+fn arrays(variant: &Variant) -> String {
+    let Variant { recipe, aligned, shared, slots, .. } = *variant;
+    let writes = variant.pass != Pass::Measure;
+    let mut declarations = String::new();
+    let mut binding = usize::from(variant.rows.masked);
+    let mut declare = |name: &str, access: Access| {
+        let (mode, element) = (if writes { "read_write" } else { "read" }, access.element);
+        let _ = writeln!(
+            declarations,
+            "@group(1) @binding({binding}) var<storage, {mode}> {name}: array<{element}>;"
+        );
+        binding += 1;
+    };
+    let functions = |access: Access, name: &str, array: &str, buffer: &str| {
+        // A buffer that is only read cannot have a function that stores to it.
+        let end = access.file.find("fn store_").filter(|_| !writes).unwrap_or(access.file.len());
+        access.file[..end].replace("NAME", name).replace("ARRAY", array).replace("BUFFER", buffer)
+    };
+
+    let moments = recipe.state.elementwise().map_or(Access::BYTES, |at| Access::floats(at, true));
+    let wide = Access::floats(Format::F32, true);
+    let (mut source, mut declared) = (String::new(), None);
+    for (array, name, access, buffer) in [
+        (Array::First, "first", moments, "first_buffer"),
+        (Array::Second, "second", moments, "second_buffer"),
+        (Array::Third, "third", wide, "extra_buffer"),
+        (Array::Master, "master", wide, "extra_buffer"),
+        (Array::Average, "average", wide, "extra_buffer"),
+    ] {
+        let present = variant.uses(array);
+        if present && declared.replace(buffer) != Some(buffer) {
+            declare(buffer, access);
+        }
+        source += &functions(if present { access } else { Access::ABSENT }, name, name, buffer);
+    }
+    for (array, name, format, own_slots) in [
+        (Array::Weights, "weights", recipe.params, slots[0]),
+        (Array::Grads, "grads", recipe.grads, slots[1]),
+    ] {
+        let access = Access::floats(format, aligned);
+        (0..own_slots).for_each(|slot| declare(&format!("{name}_buffer_{slot}"), access));
+        if !variant.uses(array) {
+            source += &functions(Access::ABSENT, name, name, "");
+            continue;
+        }
+        let (holder, count) = if shared { ("weights", slots[0]) } else { (name, own_slots) };
+        for slot in 0..count {
+            let buffer = format!("{holder}_buffer_{slot}");
+            source += &functions(access, &format!("{name}_{slot}"), name, &buffer);
+        }
+        let choose = |call: &dyn Fn(u32) -> String| choose(holder, 0..count, call);
+        let load = choose(&|slot| format!("words = load_{name}_{slot}(chunk, quad);"));
+        let _ = writeln!(
+            source,
+            "fn load_{name}(chunk: Chunk, quad: Quad) -> vec4u {{ var words: vec4u; {load} return words; }}"
+        );
+        if writes {
+            let store = choose(&|slot| format!("store_{name}_{slot}(chunk, quad, words);"));
+            let _ = writeln!(
+                source,
+                "fn store_{name}(chunk: Chunk, quad: Quad, words: vec4u) {{ {store} }}"
+            );
+        }
+    }
+    declarations + &source
+}
+
+/// The statement for the chunk's slot. WGSL cannot index bindings, so this searches by halves.
+/// All threads of a workgroup take the same way.
+fn choose(holder: &str, slots: std::ops::Range<u32>, call: &dyn Fn(u32) -> String) -> String {
+    if slots.len() == 1 {
+        return call(slots.start);
+    }
+    let middle = slots.start.midpoint(slots.end);
+    let [low, high] =
+        [slots.start..middle, middle..slots.end].map(|half| choose(holder, half, call));
+    format!("if chunk.{holder}_slot < {middle}u {{ {low} }} else {{ {high} }}")
+}
+
+/// Forwards `widen_{array}`, `narrow_{array}` and `merge_{array}` to the format.
+fn codec(array: &str, format: Format) -> String {
+    format!(
+        "fn widen_{array}(words: vec4u) -> vec4u {{ return {format}_widen(words); }}\n\
+         fn narrow_{array}(values: vec4f, noise: vec4u, stochastic: bool) -> vec4u {{ \
+         return {format}_narrow(values, noise, stochastic); }}\n\
+         fn merge_{array}(old: vec4u, fresh: vec4u, chosen: vec4<bool>) -> vec4u {{ \
+         return {format}_merge(old, fresh, chosen); }}\n"
+    )
 }

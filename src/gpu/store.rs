@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
 
-use super::shader::Recipe;
+use super::variant::Recipe;
 use super::{ALIGNMENT, BufferRange, Gpu, faults};
 use crate::layout::{Array, Layout, PerArray, Span};
 use crate::{Description, Error, Result, TensorId, memory};

@@ -1,13 +1,15 @@
 //! Writes a plan and the settings as the words that `shaders/chunk.wgsl`,
 //! `shaders/settings.wgsl` and `shaders/prepare.wgsl` read.
 
+use super::batch::{Dispatch, Seat};
 use super::plan::Plan;
+use super::variant::Pass;
 use super::{ALIGNMENT, Gpu};
 use crate::optimizer::Setup;
 use crate::{Description, Result};
 
-/// Words in a piece's record.
-const PIECE_WORDS: usize = 15;
+/// Words in a piece's record, which the shader reads as four vectors.
+const PIECE_WORDS: usize = 16;
 /// The room for the shader's `Settings`. The groups follow, in a binding of their own.
 pub(super) const SETTINGS_BYTES: u64 = ALIGNMENT;
 
@@ -20,20 +22,31 @@ pub(super) struct Table {
 }
 
 /// Each tensor's `Member`, the column rates, the pieces, each chunk's piece, and each `Dispatch`.
+/// A piece has a record for each pass in which its site has one of `seats`.
 pub(super) fn plan_table(
     gpu: &Gpu,
     setup: &Setup,
     name_hashes: &[u32],
     plan: &Plan,
+    planned: &[Dispatch],
+    seats: &[Vec<Option<Seat>>],
 ) -> Result<Table> {
     let tensors = &setup.description.tensors;
-    let chunks_of = |len: u64| len.div_ceil(gpu.shape.chunk_elements()) as usize;
-    let mut chunks = vec![0; plan.dispatches.len()];
-    for piece in &plan.pieces {
-        chunks[piece.dispatch] += chunks_of(piece.len);
+    let records = seats.iter().flat_map(|seats| {
+        plan.pieces.iter().filter_map(|piece| {
+            let seat = seats[piece.site]?;
+            let chunks = piece.len.div_ceil(planned[seat.dispatch].variant.shape.chunk_elements());
+            Some((piece, seat, chunks as usize))
+        })
+    });
+    let (mut chunks, mut record_count) = (vec![0; planned.len()], 0);
+    for (_, seat, count) in records.clone() {
+        chunks[seat.dispatch] += count;
+        record_count += 1;
     }
     let rates: usize = setup.column_rates.iter().flatten().map(Vec::len).sum();
-    let first_chunk = 3 * tensors.len() + rates + PIECE_WORDS * plan.pieces.len();
+    let first_piece = (3 * tensors.len() + rates).next_multiple_of(4);
+    let first_chunk = first_piece + PIECE_WORDS * record_count;
     let stride = (gpu.limits.min_uniform_buffer_offset_alignment as usize / 4).max(4);
     let first_dispatch = (first_chunk + chunks.iter().sum::<usize>()).next_multiple_of(stride);
     // One `Dispatch` to spare gives an empty plan something to bind.
@@ -49,7 +62,6 @@ pub(super) fn plan_table(
         rates_at.push(words.len() as u32);
         words.extend(rates.iter().flatten().map(|rate| rate.to_bits()));
     }
-    let first_piece = words.len();
     words.resize(len, 0);
 
     let (mut dispatches, mut lists, mut list) = (Vec::new(), Vec::new(), first_chunk);
@@ -61,8 +73,8 @@ pub(super) fn plan_table(
     }
     // Partial sums go in the order of tensors, so the norm does not depend on their buffers.
     let mut partials = 0;
-    for (at, piece) in (first_piece..).step_by(PIECE_WORDS).zip(&plan.pieces) {
-        let (list, count) = (&mut lists[piece.dispatch], chunks_of(piece.len));
+    for (at, (piece, seat, count)) in (first_piece..).step_by(PIECE_WORDS).zip(records) {
+        let list = &mut lists[seat.dispatch];
         let record = &mut words[at..at + PIECE_WORDS];
         record[..5].copy_from_slice(&[
             piece.tensor as u32,
@@ -72,10 +84,11 @@ pub(super) fn plan_table(
             partials,
         ]);
         record[5..13].copy_from_slice(&piece.offsets.0.map(|offset| (offset / 4) as u32));
-        record[13..].copy_from_slice(&[(piece.mask_offset / 4) as u32, rates_at[piece.tensor]]);
-        words[list.end..][..count].fill(at as u32);
+        record[13..15].copy_from_slice(&[(piece.mask_offset / 4) as u32, rates_at[piece.tensor]]);
+        record[15] = seat.slots[0] | seat.slots[1] << 16;
+        words[list.end..][..count].fill(at as u32 / 4);
         list.end += count;
-        partials += count as u32 * u32::from(plan.has_grads[piece.tensor]);
+        partials += count as u32 * u32::from(planned[seat.dispatch].variant.pass == Pass::Measure);
     }
     Ok(Table { words, partials, dispatches })
 }

@@ -3,6 +3,7 @@ use serde::{Deserialize, Serialize};
 use super::math::{HUGE, Number, blend};
 use super::{Kernel, Options, Spec, Step, Values};
 use crate::check::{self, Checked};
+use crate::formats::int8::SignedCode;
 
 /// Lion (Chen et al., 2023). Every step has the full length `lr`, so it wants a smaller rate
 /// than Adam.
@@ -54,6 +55,7 @@ impl Options for Lion {
 impl Kernel for Lion {
     const SHADER: &str = include_str!("../../shaders/rules/lion.wgsl");
     const STATE: [Option<&str>; 3] = [Some("exp_avg"), None, None];
+    const SIGNED_CODE: SignedCode = SignedCode::Wide;
 
     #[inline(always)]
     fn apply<N: Number>(step: &Step<N::Scalar>, lr: N, grad: N, mut x: Values<N>) -> Values<N> {

@@ -120,11 +120,14 @@ impl Guards {
         }
     }
 
-    /// Zero where the divisor is zero.
+    /// Zero where the divisor is zero, and never more than [`HUGE`].
     #[inline(always)]
     pub fn ratio<N: Number>(self, x: N, divisor: N) -> N {
         let quotient = x / divisor;
-        if self == Self::Off { quotient } else { quotient.only_if_less(x.constant(0.0), divisor) }
+        if self == Self::Off {
+            return quotient;
+        }
+        self.within(quotient.only_if_less(x.constant(0.0), divisor), HUGE)
     }
 }
 

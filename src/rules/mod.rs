@@ -13,6 +13,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::StateFormat;
 use crate::check::Checked;
+use crate::formats::int8::SignedCode;
 pub use math::Float;
 use math::{Guards, Number};
 
@@ -103,6 +104,8 @@ pub(crate) trait Kernel {
     const STATE: [Option<&str>; 3];
     /// Whether some options do without the first.
     const OPTIONAL_FIRST: bool = false;
+    /// How 8-bit state codes the first.
+    const SIGNED_CODE: SignedCode = SignedCode::Fine;
 
     /// With the guards off, a gradient that is not finite, and any value that a guard would have
     /// changed, must make one of the results NaN or larger than 1e10.
@@ -189,6 +192,10 @@ macro_rules! rules {
                 match self {
                     $(Self::$options(_) => code.call::<<$options as Options>::Kernel>(),)*
                 }
+            }
+
+            pub(crate) fn signed_code(&self) -> SignedCode {
+                match self { $(Self::$options(_) => <$options as Options>::Kernel::SIGNED_CODE,)* }
             }
 
             pub(crate) fn source(&self) -> (&'static str, [Option<&'static str>; 3]) {

@@ -96,8 +96,7 @@ impl Kernel for RmsProp {
             x.third = blend(x.third, grad, share);
             variance = (variance - x.third * x.third).at_least(grad.constant(0.0));
         }
-        let quotient = step.guards.ratio(grad, variance.root().plus(eps));
-        let mut direction = step.guards.within(quotient, HUGE);
+        let mut direction = step.guards.ratio(grad, variance.root().plus(eps));
         if step.has_first {
             x.first = step.guards.within(direction.add_scaled(x.first, momentum), HUGE);
             direction = x.first;

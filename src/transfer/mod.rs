@@ -199,7 +199,8 @@ impl<B: Backend> Optimizer<B> {
             let (mut first_codes, mut second_codes) = (vec![0; first.len()], vec![0; second.len()]);
             let mut scales = vec![0; first.len() / BLOCK];
             let codes = Moments { first: &mut first_codes[..], second: &mut second_codes[..] };
-            blocks::encode(Moments { first: &first, second: &second }, codes, &mut scales);
+            let code = description.group_of(&description.tensors[span.tensor.0]).rule.signed_code();
+            blocks::encode(code, Moments { first: &first, second: &second }, codes, &mut scales);
             let coded = [
                 (Array::First, &first_codes[..]),
                 (Array::Second, &second_codes),

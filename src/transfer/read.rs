@@ -138,7 +138,10 @@ impl<B: Backend> Optimizer<B> {
             coded[slot].extend_from_slice(bytes);
             if span.array == Array::Scales && ends_span {
                 let [first, second, scales] = std::mem::take(&mut coded);
-                let decoded = blocks::decode(Moments { first: &first, second: &second }, &scales);
+                let code =
+                    description.group_of(&description.tensors[span.tensor.0]).rule.signed_code();
+                let decoded =
+                    blocks::decode(code, Moments { first: &first, second: &second }, &scales);
                 let moments = values[index].iter_mut().zip(decoded);
                 for (values, decoded) in moments.filter(|(_, decoded)| !decoded.is_empty()) {
                     values[span.indices()].copy_from_slice(&decoded[..span.len()]);

@@ -67,17 +67,6 @@ impl Pools {
     }
 }
 
-/// What a step leaves of gradients: those of hidden rows.
-fn zeroed(tensor: &Tensor, step: u32) -> Vec<f32> {
-    let (mask, mut grads) = (mask_of(tensor, step), grads_of(tensor, step));
-    for (index, grad) in grads.iter_mut().enumerate() {
-        if tensor.shape.len() == 1 || mask[index / tensor.row_len() as usize] != 0 {
-            *grad = 0.0;
-        }
-    }
-    grads
-}
-
 fn check_layout(seed: usize) {
     let (gpu, random, precision) = (cramped_gpu(), &mut random(seed), MIXES[seed % MIXES.len()]);
     let [borrowed, owned] = descriptions(random, precision);
@@ -120,7 +109,7 @@ fn check_layout(seed: usize) {
                 let (grads, mask) = &steps[step as usize];
                 optimizer.bind_grads(*id, Some(range(grads))).unwrap();
                 optimizer.bind_mask(*id, (tensor.shape.len() > 1).then(|| range(mask))).unwrap();
-                pools.at(grads).copy_from_slice(&stored(precision.grads, &zeroed(tensor, step)));
+                pools.at(grads).fill(0);
             }
             optimizer.record(encoder).unwrap();
         }
@@ -179,13 +168,8 @@ fn check_slices<W: Element, G: Element>(precision: Precision) {
             feed(&mut owned, step);
             owned.step().unwrap();
             assert_eq!(report, owned.report().unwrap());
-            for ((_, tensor), (grads, _)) in tensors.iter().zip(&data) {
-                assert_same(
-                    bytemuck::cast_slice(grads),
-                    &stored(G::FORMAT, &zeroed(tensor, step)),
-                    seed,
-                );
-            }
+            let mut grads = data.iter().flat_map(|(grads, _)| bytemuck::cast_slice::<_, u8>(grads));
+            assert!(grads.all(|&byte| byte == 0), "{seed}");
         }
         for ((id, tensor), weights) in tensors.iter().zip(&weights) {
             assert_eq!(optimizer.read_state(*id).unwrap(), owned.read_state(*id).unwrap());

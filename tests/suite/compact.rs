@@ -97,7 +97,7 @@ on_both! {
                 let (description, _) = one_tensor(plain(), precision, 64);
                 let weights = constant_run(new(description), 65504.0, grad, 2).remove(0);
                 // With a master copy, that is what is read.
-                let saturated = |weight: &f32| weight.is_finite() && weight.abs() >= 65504.0;
+                let saturated = |weight: &f32| weight.abs() == 65504.0;
                 assert!(weights.iter().all(saturated), "{precision}: {weights:?}");
             }
         }
@@ -147,6 +147,26 @@ on_both! {
                     assert!(f64::from(step.abs()) <= bound, "{betas:?}, step {count}, [{index}]: {step} > {bound}");
                 }
             }
+        }
+    }
+
+    fn lion_moves_small_elements_beside_a_far_larger_gradient(new) {
+        // The drift is faint, so a step has the right sign only as often as the momentum remembers it.
+        let travel = |state, larger: f32| {
+            let (description, id) = one_tensor(Lion::default(), Precision { state, ..F32 }, 1024);
+            let (mut optimizer, random) = (new(description).unwrap(), &mut random(1));
+            for _ in 0..400 {
+                let grad = |index| (random.f32() - 0.45) * if index % 32 == 0 { larger } else { 1.0 };
+                optimizer.write_grads(id, &(0..1024).map(grad).collect::<Vec<_>>()).unwrap();
+                optimizer.step().unwrap();
+            }
+            let weights = optimizer.read_weights(id).unwrap();
+            weights.chunks(32).map(|block| mean(&block[1..])).sum::<f64>()
+        };
+        let exact = travel(StateFormat::F32, 1.0);
+        for larger in [1.0, 1e4, 5e4] {
+            let share = travel(StateFormat::Int8, larger) / exact;
+            assert!((0.9..1.05).contains(&share), "{share} beside {larger}");
         }
     }
 

@@ -3,9 +3,9 @@
 
 use fusestep::*;
 
-use crate::buffers::{SMALL_BINDING, cramped_gpu};
+use crate::buffers::{SMALL_BINDING, cramped_gpu, upload};
 use crate::runs::*;
-use crate::support::{gpu, on_both};
+use crate::support::{gpu, gpu_with, on_both};
 
 /// Dense and masked tensors, most of them larger than a [`SMALL_BINDING`].
 fn mixed(precision: Precision) -> Description {
@@ -103,6 +103,55 @@ fn dispatches_grow_with_bytes_and_not_with_tensors() {
     for (description, most) in [(gpt2(F32), 10), (flat(F32, &[1024; 1000]), 3)] {
         let dispatches = GpuOptimizer::new(gpu(), description).unwrap().dispatches().unwrap();
         assert!((3..=most).contains(&dispatches), "{dispatches}");
+    }
+}
+
+/// Tensors of 16 elements, each with a buffer for its gradients, and for its weights if borrowed.
+fn in_separate_buffers(
+    gpu: &Gpu,
+    count: usize,
+    storage: Storage,
+    options: StepOptions,
+) -> GpuOptimizer {
+    let (mut description, []) = describe(AdamW::default(), options, []);
+    for index in 0..count {
+        description.add_tensor(Tensor::new(index.to_string(), [16]).storage(storage));
+    }
+    let mut optimizer = GpuOptimizer::new(gpu, description).unwrap();
+    for (id, _) in tensors(&optimizer).into_iter().filter(|_| storage != Storage::Owned) {
+        optimizer.bind_grads(id, Some(upload(gpu, &[0; 16]))).unwrap();
+        if storage == Storage::Borrowed {
+            optimizer.bind_weights(id, upload(gpu, &[0; 16])).unwrap();
+        }
+    }
+    optimizer
+}
+
+#[test]
+fn separate_buffers_share_dispatches() {
+    let roomy = gpu_with(wgpu::Limits {
+        max_storage_buffers_per_shader_stage: 32,
+        max_buffers_and_acceleration_structures_per_shader_stage: 34,
+        ..Default::default()
+    });
+    let (bare, measured) =
+        (StepOptions::default(), StepOptions { skip_non_finite: true, ..Default::default() });
+    for (gpu, storage, options, dispatches) in [
+        (&roomy, Storage::Borrowed, bare, 74),
+        (&roomy, Storage::Borrowed, measured, 108),
+        (&roomy, Storage::BorrowedGrads, bare, 40),
+        (gpu(), Storage::Borrowed, bare, 502),
+    ] {
+        let mut separate = trained(Ok(in_separate_buffers(gpu, 1000, storage, options)), 1);
+        assert_eq!(separate.dispatches().unwrap(), dispatches);
+        let owned = trained(Ok(in_separate_buffers(gpu, 1000, Storage::Owned, options)), 1);
+        let ids: Vec<_> = owned.description().tensors().map(|(id, _)| id).collect();
+        assert_same(
+            &separate.read_weights(&ids).unwrap(),
+            &owned.read_weights(&ids).unwrap(),
+            storage,
+        );
+        assert_same(&separate.read_state(&ids).unwrap(), &owned.read_state(&ids).unwrap(), storage);
     }
 }
 

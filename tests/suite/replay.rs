@@ -38,7 +38,7 @@ fn assert_refused(text: impl AsRef<[u8]>, cause: &str) {
 on_both! {
     fn the_projects_cases_pass(new) {
         let cases = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/cases");
-        for folder in ["core", "training", "compact", "pytorch"] {
+        for folder in ["core", "training", "compact", "faults", "pytorch"] {
             let files: Vec<_> = cases.join(folder).read_dir().unwrap().collect();
             assert!(!files.is_empty());
             for path in files.into_iter().map(|entry| entry.unwrap().path()) {

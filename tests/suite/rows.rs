@@ -98,7 +98,8 @@ fn check_step<B: Backend>(
     for (index, (&old, new)) in before.iter().zip(elements(optimizer, id)).enumerate() {
         let context = (precision, len, count, index, old, new);
         if mask[index / len] == 0 {
-            assert_eq!(new, old, "{context:?}");
+            assert_eq!((&new[..3], new[4]), (&old[..3], 0.0), "{context:?}");
+            assert!((new[3] - (old[0] + old[3]) / 2.0).abs() < 1e-6, "{context:?}");
             continue;
         }
         let clip = f64::min(1.0, 1.0 / (norm + 1e-6));

@@ -102,6 +102,51 @@ on_both! {
         }
     }
 
+    fn extreme_values_in_full_vectors_keep_everything_finite(new) {
+        const LEN: usize = 1024;
+        let sizes = [0.0, 1e-45, 1e-38, 1e-20, 1e-3, 1.0, 6e4, 1e9, 1e18, 1e19, 1e30, 3e38, f32::MAX];
+        let f16 = Precision { params: Format::F16, ..F32 };
+        for (seed, lr) in [1e-2, 1e6].into_iter().enumerate() {
+            let mut description = Description::new(Sgd::default());
+            for (index, rule) in Rule::variants().into_iter().enumerate() {
+                // No memory and no `eps` give the longest steps.
+                let mut fields = serde_json::to_value(rule.with_lr(lr)).unwrap();
+                for (key, value) in [("/eps", 0.0), ("/betas/1", 0.0), ("/alpha", 0.0), ("/weight_decay", lr)] {
+                    if let Some(option) = fields.pointer_mut(key).filter(|_| lr > 1.0) {
+                        *option = value.into();
+                    }
+                }
+                let rule: Rule = serde_json::from_value(fields).unwrap();
+                for precision in PRECISIONS.into_iter().chain([f16]).filter(|precision| rule.supports(precision.state)) {
+                    let group = description.add_group(Group::new(rule).precision(precision));
+                    description.add_tensor(Tensor::new(format!("{index}: {rule:?} {precision}"), [LEN]).group(group));
+                }
+            }
+            let (mut optimizer, random) = (new(description).unwrap(), &mut random(seed));
+            // Most vectors hold one size throughout, so that no neighbour sends them to the guards.
+            let mut extremes = |largest: f32| -> Vec<f32> {
+                let mut draw = || random.choice(sizes).unwrap().min(largest) * random.choice([-1.0, 1.0]).unwrap();
+                (0..LEN).step_by(32).flat_map(|at| if at < 256 { [(); 32].map(|()| draw()) } else { [draw(); 32] }).collect()
+            };
+            let largest = |optimizer: &Optimizer<_>, tensor: &Tensor| {
+                let is_f16 = optimizer.description().group(tensor.group).unwrap().precision.params == Format::F16;
+                if is_f16 { 65504.0 } else { 3.38e38 }
+            };
+            for (id, tensor) in tensors(&optimizer) {
+                optimizer.write_weights(id, &extremes(largest(&optimizer, &tensor))).unwrap();
+            }
+            for _ in 0..6 {
+                step_with(&mut optimizer, &extremes(f32::MAX));
+            }
+            // A snapshot holds only finite values.
+            assert!(!Snapshot::of(&optimizer).0.is_empty());
+            for (id, tensor) in tensors(&optimizer) {
+                let limit = largest(&optimizer, &tensor) * 1.003;
+                assert!(optimizer.read_weights(id).unwrap().iter().all(|weight| weight.abs() <= limit), "{}", tensor.name);
+            }
+        }
+    }
+
     fn a_rate_of_zero_moves_nothing_however_long_the_step(new) {
         let rms_prop = RmsProp { alpha: 0.0, centered: true, eps: 1e-30, ..RmsProp::default() };
         let lion = Lion { weight_decay: 2.0, ..Lion::default() };
@@ -129,7 +174,12 @@ on_both! {
     }
 
     fn a_non_finite_gradient_leaves_its_element_alone(new) {
-        let grads = [f32::NAN, 1.0, f32::INFINITY, f32::NEG_INFINITY, -f32::NAN];
+        // Some lie in full vectors, and the last ones in a ragged end.
+        const BAD: [usize; 4] = [21, 70, 130, 131];
+        let mut grads = [1.0; 133];
+        for (index, grad) in BAD.into_iter().zip([f32::NAN, f32::INFINITY, f32::NEG_INFINITY, -f32::NAN]) {
+            grads[index] = grad;
+        }
         for description in [every_rule(grads.len()), every_format(grads.len())] {
             let mut optimizer = trained(new(description), 2);
             let before = Snapshot::of(&optimizer);
@@ -137,7 +187,7 @@ on_both! {
             for (key @ (name, array), after) in &Snapshot::of(&optimizer).0 {
                 // An 8-bit block is coded anew as a whole.
                 if array != "step" && (array == "weights" || !name.ends_with("int8")) {
-                    let untouched = |bits: &[u32]| [0, 2, 3, 4].map(|index| bits[index]);
+                    let untouched = |bits: &[u32]| BAD.map(|index| bits[index]);
                     assert_eq!(untouched(after), untouched(&before.0[key]), "{key:?}");
                 }
                 assert!(array != "weights" || !name.ends_with("f32") || *after != before.0[key]);
@@ -145,7 +195,7 @@ on_both! {
             let bad = 4 * tensors(&optimizer).len() as u32;
             let report = optimizer.report().unwrap();
             assert_eq!((report.non_finite, report.skipped), (bad, false));
-            step_with(&mut optimizer, &[0.0; 5]);
+            step_with(&mut optimizer, &[0.0; 133]);
             let report = optimizer.report().unwrap();
             assert_eq!((report.non_finite, report.total_non_finite), (0, bad));
         }

@@ -90,16 +90,17 @@ on_both! {
         }
     }
 
-    fn a_frozen_tensor_keeps_everything_and_counts_for_nothing(new) {
+    fn a_frozen_tensor_keeps_its_weights_and_state_and_counts_for_nothing(new) {
         let (description, [frozen, live]) = describe(AdamW::default(), all_kernels(), [&[3], &[2]]);
         let mut optimizer = trained(new(description), 2);
-        let before = Snapshot::of_tensor(&optimizer, frozen);
+        let mut before = Snapshot::of_tensor(&optimizer, frozen);
+        before.0.retain(|(_, array), _| array != "average");
         optimizer.set_frozen(frozen, true).unwrap();
         optimizer.write_grads(frozen, &[f32::INFINITY, 7.0, 7.0]).unwrap();
         optimizer.write_grads(live, &[3.0, 4.0]).unwrap();
         optimizer.step().unwrap();
         before.assert_within(&Snapshot::of(&optimizer), ());
-        assert_eq!(optimizer.read_grads(frozen).unwrap(), [f32::INFINITY, 7.0, 7.0]);
+        assert_eq!(optimizer.read_grads(frozen).unwrap(), [0.0; 3], "they would pile up until it thaws");
         assert_close(optimizer.report().unwrap().grad_norm.unwrap(), 5.0, 1e-6);
 
         optimizer.set_frozen(frozen, false).unwrap();
@@ -146,6 +147,34 @@ on_both! {
         }
         optimizer.step().unwrap();
         assert_eq!([frozen, rows].map(|id| optimizer.read_average(id).unwrap()), [[9.0, 1.0]; 2]);
+    }
+
+    fn the_average_goes_on_while_weights_rest(new) {
+        let options = StepOptions { ema_decay: Some(0.99), ..StepOptions::default() };
+        let (description, ids @ [frozen, rows]) = describe(plain(), options, [&[999], &[333, 3]]);
+        let mut optimizer = new(description).unwrap();
+        optimizer.step().unwrap();
+        ids.into_iter().for_each(|id| optimizer.write_weights(id, &[1.0; 999]).unwrap());
+        optimizer.set_frozen(frozen, true).unwrap();
+        optimizer.write_mask(rows, Some(&(0..333).map(|row| u32::from(row % 7 == 0)).collect::<Vec<_>>())).unwrap();
+        (0..100).for_each(|_| optimizer.step().unwrap());
+        for average in optimizer.read_average(&ids).unwrap().concat() {
+            assert_close(average, 1.0 - 0.99_f64.powi(100), 2e-6);
+        }
+    }
+
+    fn a_slow_average_closes_a_gap_below_its_last_place(new) {
+        let options = StepOptions { ema_decay: Some(0.999_999), ..StepOptions::default() };
+        let (description, ids @ [_, frozen]) = describe(plain(), options, [&[4096], &[4096]]);
+        let mut optimizer = new(description).unwrap();
+        optimizer.set_frozen(frozen, true).unwrap();
+        for (weight, steps) in [(-3.0, 1), (-3.01, 500)] {
+            ids.into_iter().for_each(|id| optimizer.write_weights(id, &[weight; 4096]).unwrap());
+            (0..steps).for_each(|_| optimizer.step().unwrap());
+        }
+        for average in optimizer.read_average(&ids).unwrap() {
+            assert_close(mean(&average) + 3.0, -0.01 * 500e-6, 0.02);
+        }
     }
 
     fn a_skipped_first_step_starts_no_average(new) {

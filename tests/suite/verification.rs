@@ -4,7 +4,7 @@ use fusestep::verify::{self, Check};
 use fusestep::*;
 
 use crate::runs::*;
-use crate::support::on_both;
+use crate::support::gpu;
 
 /// Runs `check` on a CPU optimizer whose rule has each number under `keys` multiplied by `factor`.
 fn run_altered(check: &Check, keys: &[&str], factor: f64) -> Comparison {
@@ -26,18 +26,36 @@ fn is_exact(check: &Check) -> bool {
 
 const FIRST_DECAY: [&str; 4] = ["/betas/0", "/beta", "/momentum", "/alpha"];
 
-on_both! {
-    fn every_check_passes(new) {
-        for check in verify::checks() {
-            let comparison = check.run(new(check.description()).unwrap()).unwrap();
-            assert!(comparison.passed(), "{}: {comparison}", check.name());
-        }
+/// The checks that mean something on the CPU.
+fn cpu_checks() -> impl Iterator<Item = Check> {
+    verify::checks().into_iter().filter(|check| !check.needs_gpu())
+}
+
+#[test]
+fn every_check_passes_on_the_gpu() {
+    for check in verify::checks() {
+        let comparison = check.run_on(gpu()).unwrap();
+        assert!(comparison.passed(), "{}: {comparison}", check.name());
     }
 }
 
 #[test]
+fn every_check_passes_on_the_cpu() {
+    for check in cpu_checks() {
+        let comparison = check.run(CpuOptimizer::new(check.description()).unwrap()).unwrap();
+        assert!(comparison.passed(), "{}: {comparison}", check.name());
+    }
+}
+
+#[test]
+fn checks_have_distinct_names() {
+    let names: std::collections::BTreeSet<_> = verify::checks().iter().map(Check::name).collect();
+    assert_eq!(names.len(), verify::checks().len());
+}
+
+#[test]
 fn a_slightly_wrong_rule_is_caught_in_every_format() {
-    for check in verify::checks() {
+    for check in cpu_checks() {
         let factor = if is_exact(&check) { 0.999 } else { 0.99 };
         let comparison = run_altered(&check, &["/lr"], factor);
         assert!(!comparison.passed(), "rate of {}: {comparison}", check.name());
@@ -51,9 +69,9 @@ fn a_slightly_wrong_rule_is_caught_in_every_format() {
 /// A device may fuse multiplies with adds, and divide less exactly, which tips some roundings.
 #[test]
 fn other_last_digits_pass_in_narrow_formats() {
-    for check in verify::checks().iter().filter(|check| !is_exact(check)) {
+    for check in cpu_checks().filter(|check| !is_exact(check)) {
         for factor in [1.0 - 1.2e-7, 1.0 + 2.4e-7] {
-            let comparison = run_altered(check, &[&FIRST_DECAY[..3], &["/lr"]].concat(), factor);
+            let comparison = run_altered(&check, &[&FIRST_DECAY[..3], &["/lr"]].concat(), factor);
             let twin = comparison
                 .differences
                 .iter()
@@ -116,6 +134,24 @@ fn compare_fails_weights_that_never_moved() {
                 .unwrap();
             assert!(!compare(&optimizer, &reference).unwrap().passed(), "{state} after {steps}");
         }
+    }
+}
+
+#[test]
+fn compare_fails_one_block_that_never_moved() {
+    for precision in [Precision::BF16, Precision { state: StateFormat::Bf16, ..F32 }] {
+        let group = Group::new(Adam { lr: 0.05, ..Adam::default() }).precision(precision);
+        let (mut optimizer, reference, id) = pair(group, 100_000, 20);
+        assert_matches(&optimizer, &reference);
+        let mut weights = optimizer.read_weights(id).unwrap();
+        let start = weights_of(reference.description().tensor(id).unwrap());
+        weights[99_968..].copy_from_slice(&start[99_968..]);
+        optimizer.write_weights(id, &weights).unwrap();
+        let comparison = compare(&optimizer, &reference).unwrap();
+        assert!(
+            !comparison.passed() && comparison.worst().unwrap().index >= 99_968,
+            "{comparison}"
+        );
     }
 }
 

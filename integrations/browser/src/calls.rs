@@ -3,10 +3,9 @@
 use anyhow::{Result, ensure};
 use fusestep::{
     BufferRange, Checkpoint, Description, FRESH_ROW, Gpu, GpuOptimizer, LoadOptions, PendingReport,
-    Precision, Report, Sgd, Tensor, Weights,
+    Precision, Report, Sgd, Tensor, Weights, wgpu,
 };
 
-use crate::borrowed::storage;
 use crate::pair::Pair;
 use crate::{milliseconds, pause};
 
@@ -137,7 +136,12 @@ pub async fn blocking(gpu: &Gpu) -> Result<String> {
 }
 
 fn upload(gpu: &Gpu, words: &[u32]) -> BufferRange {
-    let buffer = storage(gpu, size_of_val(words) as u64);
+    let buffer = gpu.device().create_buffer(&wgpu::BufferDescriptor {
+        label: None,
+        size: size_of_val(words) as u64,
+        usage: wgpu::BufferUsages::STORAGE | wgpu::BufferUsages::COPY_DST,
+        mapped_at_creation: false,
+    });
     gpu.queue().write_buffer(&buffer, 0, bytemuck::cast_slice(words));
     BufferRange::whole(&buffer)
 }

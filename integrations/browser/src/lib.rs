@@ -1,17 +1,14 @@
 //! The WebAssembly half of the page. It hands each result to `page/main.js` as a row of text.
 
 mod benchmark;
-mod borrowed;
 mod calls;
 mod pair;
 
 use anyhow::{Context, Result, bail, ensure};
-use fusestep::verify::{self, Check};
-use fusestep::{Comparison, Gpu, GpuOptimizer, KernelShape, Precision, StepOptions, wgpu};
+use fusestep::verify::{self, Check, Placement};
+use fusestep::{Comparison, Gpu, Precision, wgpu};
 use js_sys::Function;
 use wasm_bindgen::prelude::*;
-
-use borrowed::Placement;
 
 #[wasm_bindgen]
 extern "C" {
@@ -39,7 +36,7 @@ impl Device {
         self.0.is_software()
     }
 
-    /// Every rule and format against the f64 reference.
+    /// Every rule, format and binding against the f64 reference.
     pub async fn rules(&self, show: Function) -> Result<(), JsValue> {
         let table = Table { gpu: &self.0, show };
         for check in verify::checks() {
@@ -48,27 +45,13 @@ impl Device {
         Ok(())
     }
 
-    /// The shaders and calls that [`rules`](Self::rules) does not reach.
+    /// Borrowed buffers on default limits, and the calls that [`rules`](Self::rules) does not reach.
     pub async fn interface(&self, show: Function) -> Result<(), JsValue> {
         let gpu = &with_default_limits().await.map_err(|error| JsError::from(&*error))?;
         let table = Table { gpu, show };
-        // Neither the shape nor the placement touches a rule's code, so one rule stands for all.
-        let mut checks = verify::checks();
-        checks.retain(|check| check.group.rule.name() == "adamw");
-        let shapes = [KernelShape::SOFTWARE, KernelShape::HARDWARE];
-        for shape in shapes.into_iter().filter(|&shape| shape != self.0.shape()) {
-            let reshaped = gpu.clone().with_shape(shape).map_err(JsError::from)?;
-            for &check in &checks {
-                let name =
-                    format!("{} × {} kernels: {}", shape.threads, shape.rounds, check.name());
-                table.row(&name, run(&reshaped, check)).await?;
-            }
-        }
-        for placement in Placement::ALL {
-            for &check in checks.iter().filter(|check| check.options != StepOptions::default()) {
-                let name = format!("{}: {}", placement.name, check.name());
-                table.row(&name, placement.run(gpu, check)).await?;
-            }
+        let bound = |check: &Check| check.placement != Placement::Owned;
+        for check in verify::checks().into_iter().filter(bound) {
+            table.row(&check.name(), run(gpu, check)).await?;
         }
         for precision in [Precision::default(), Precision::COMPACT] {
             let name = format!("checkpoint round trip: {precision}");
@@ -127,7 +110,7 @@ async fn with_default_limits() -> Result<Gpu> {
 }
 
 async fn run(gpu: &Gpu, check: Check) -> Result<String> {
-    judge(check.run_async(GpuOptimizer::new_async(gpu, check.description()).await?).await?)
+    judge(check.run_on_async(gpu).await?)
 }
 
 fn judge(comparison: Comparison) -> Result<String> {

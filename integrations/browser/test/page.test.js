@@ -87,7 +87,7 @@ test("every check passes without a warning, and the benchmark runs", async (cont
 });
 
 test("wrong arithmetic is shown as a mismatch", async (context) => {
-  const { page } = await visit(context, editShaders, ["vec4(-limit)", "vec4(0.0)"]);
+  const { page } = await visit(context, editShaders, ["x.weight -= lr", "x.weight += lr"]);
   assert.match(await page.textContent("tr.failed"), /MISMATCH/);
 });
 
@@ -98,7 +98,7 @@ test("a compiler's error is shown, as text", async (context) => {
 });
 
 test("shader warnings and uncaptured errors reach this test", async (context) => {
-  const unreachable = "fn idle() { return; return; } const HUGE";
+  const unreachable = "fn unused() { return; return; } const HUGE";
   const { page, complaints } = await visit(context, editShaders, ["const HUGE", unreachable]);
   await page.textContent("#rules tr");
   assert.match(complaints.join("\n"), /unreachable/);

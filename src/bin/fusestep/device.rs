@@ -6,7 +6,7 @@ use std::str::FromStr;
 
 use anyhow::{Context, Result, ensure};
 use fusestep::verify::Check;
-use fusestep::{Comparison, CpuOptimizer, Gpu, GpuOptimizer, wgpu};
+use fusestep::{Comparison, CpuOptimizer, Gpu, wgpu};
 use serde::Serialize;
 
 /// The value of `--device`.
@@ -113,7 +113,7 @@ impl Device {
     pub fn check(&self, check: &Check) -> fusestep::Result<Comparison> {
         match self {
             Self::Cpu => check.run(CpuOptimizer::new(check.description())?),
-            Self::Gpu(gpu) => check.run(GpuOptimizer::new(gpu, check.description())?),
+            Self::Gpu(gpu) => check.run_on(gpu),
         }
     }
 }

@@ -7,7 +7,7 @@ use fusestep::Rule;
 use fusestep::verify::{Check, checks};
 use serde_json::json;
 
-use crate::device::Choice;
+use crate::device::{Choice, Device};
 use crate::{Mismatch, rule_parser};
 
 #[derive(clap::Args)]
@@ -27,7 +27,8 @@ pub fn run(arguments: &Arguments, choice: &Choice, out: &mut impl Write) -> Resu
         let rules = &arguments.rule;
         rules.is_empty() || rules.iter().any(|rule| rule.name() == check.group.rule.name())
     };
-    let checks: Vec<_> = checks().into_iter().filter(wanted).collect();
+    let applies = |check: &Check| matches!(device, Device::Gpu(_)) || !check.needs_gpu();
+    let checks: Vec<_> = checks().into_iter().filter(wanted).filter(applies).collect();
     let width = checks.iter().map(|check| check.name().len()).max().unwrap_or(0);
     if !arguments.json {
         writeln!(out, "Device {info}\n")?;

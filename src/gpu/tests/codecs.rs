@@ -4,26 +4,38 @@ use fearless_simd::prelude::*;
 use fearless_simd::{Level, dispatch, u32x16};
 
 use super::gpu;
-use crate::formats::int8;
+use crate::formats::int8::{self, SignedCode};
 use crate::formats::noise::{Noise, noise_key};
 use crate::formats::tests::*;
-use crate::gpu::pipelines;
+use crate::gpu::{pipelines, shader};
 use crate::simd::LANES;
 use crate::{BufferRange, Format};
 
-const CODECS: [&str; 5] = [
+const CODECS: [&str; 6] = [
     include_str!("../../../shaders/common.wgsl"),
     include_str!("../../../shaders/noise.wgsl"),
     include_str!("../../../shaders/formats/bf16.wgsl"),
     include_str!("../../../shaders/formats/f16.wgsl"),
-    include_str!("../../../shaders/formats/int8.wgsl"),
+    include_str!("../../../shaders/formats/halves.wgsl"),
+    include_str!("../../../shaders/guards.wgsl"),
 ];
 
 /// Asserts that the WGSL `expression`, of the four words `x` and the same as floats `f`, gives
 /// what `twin` does for each of `inputs`.
 #[track_caller]
 fn assert_twins(expression: &str, inputs: &[[u32; 4]], twin: impl Fn([u32; 4]) -> u32) {
+    assert_twins_in(SignedCode::Fine, expression, inputs, twin);
+}
+
+#[track_caller]
+fn assert_twins_in(
+    code: SignedCode,
+    expression: &str,
+    inputs: &[[u32; 4]],
+    twin: impl Fn([u32; 4]) -> u32,
+) {
     let source = CODECS.concat()
+        + &shader::int8(code)
         + &format!(
             "@group(0) @binding(0) var<storage, read> inputs: array<vec4u>;
              @group(0) @binding(1) var<storage, read_write> outputs: array<u32>;
@@ -69,7 +81,10 @@ fn check_half(format: Format) {
     let level = Level::new();
     let stored: Vec<_> = (0..1 << 16).map(|bits| [bits, 0, 0, 0]).collect();
     assert_twins(&format!("{format}_widen(x).x"), &stored, |[bits, ..]| {
-        widen(level, format, bits as u16).to_bits()
+        let value = widen(level, format, bits as u16);
+        // CPUs make an f16 NaN quiet. No NaN is ever stored, so the shader saves that work.
+        let quiet = if value.is_nan() && format == Format::F16 { !bits << 13 & 1 << 22 } else { 0 };
+        value.to_bits() ^ quiet
     });
 
     let mut random = fastrand::Rng::with_seed(1);
@@ -80,7 +95,7 @@ fn check_half(format: Format) {
     let values: Vec<_> =
         around_every_value(format).chain([f32::MAX, f32::MIN]).flat_map(modes).collect();
     assert_twins(
-        &format!("{format}_narrow(x.xxxx, x.yyyy, x.z != 0u).x"),
+        &format!("{format}_narrow(f.xxxx, x.yyyy, x.z != 0u).x >> 16u"),
         &values,
         |[bits, noise, on, _]| {
             narrow(level, format, f32::from_bits(bits), (on != 0).then_some(noise)).into()
@@ -110,7 +125,7 @@ fn int8_matches() {
         let [first, root] = [(); 2].map(|()| random.u32(0x0080_0000..0x7f80_0000));
         [first, root, random.u32(..2), 0]
     });
-    assert_twins("int8_scales(f.x, f.y, x.z != 0u)", &peaks, |[first, root, ratio, _]| {
+    assert_twins("int8_pack(int8_tops(f.xy, x.z != 0u))", &peaks, |[first, root, ratio, _]| {
         int8::scales(float(first), float(root), ratio != 0)
     });
 
@@ -125,26 +140,32 @@ fn int8_matches() {
             random.u32(..256),
         ]
     });
-    assert_twins("int8_encode_root(f.xxxx, x.y, x.zzzz).x", &blocks, |[root, scales, noise, _]| {
-        encode_root(float(root), scales, noise).into()
-    });
-    assert_twins("int8_decode_root(x.wwww, x.y).x", &blocks, |[_, scales, _, code]| {
-        decode_root(code as u8, scales).to_bits()
-    });
-    assert_twins("int8_decode_signed(x.wwww, x.y).x", &blocks, |[_, scales, _, code]| {
-        decode_signed(code as u8, scales).to_bits()
-    });
-
-    // The gain is given, since WGSL's division need not be exact.
-    let signed = random_inputs(|random| {
-        let value = (random.f32() * 2.0 - 1.0).powi(3);
-        [value.to_bits(), (200.0 + 60.0 * random.f32()).to_bits(), random.u32(..1 << 16), 0]
-    });
     assert_twins(
-        "int8_encode_signed(f.xxxx, f.y, x.zzzz).x",
-        &signed,
-        |[value, gain, noise, _]| encode_signed(float(value), float(gain), noise).into(),
+        "int8_encode_root(f.xxxx, int8_unpack(x.y), x.zzzz)",
+        &blocks,
+        |[root, scales, noise, _]| u32::from_le_bytes([encode_root(float(root), scales, noise); 4]),
     );
+    assert_twins(
+        "int8_decode_root(x.w << 8u, int8_unpack(x.y)).y",
+        &blocks,
+        |[_, scales, _, code]| decode_root(code as u8, scales).to_bits(),
+    );
+    for code in [SignedCode::Fine, SignedCode::Wide] {
+        let decoded = "int8_decode_signed(x.w << 16u, int8_unpack(x.y)).z";
+        assert_twins_in(code, decoded, &blocks, |[_, scales, _, byte]| {
+            decode_signed(code, byte as u8, scales).to_bits()
+        });
+        // The gain is given, since WGSL's division need not be exact. It is a power of two, since
+        // neither need fuse a multiplication with an addition.
+        let signed = random_inputs(|random| {
+            let value = (random.f32() * 2.0 - 1.0).powi(9);
+            [value.to_bits(), 2_f32.powi(random.i32(7..=16)).to_bits(), random.u32(..1 << 16), 0]
+        });
+        let encoded = "int8_encode_signed(f.xxxx, f.y, x.zzzz)";
+        assert_twins_in(code, encoded, &signed, |[value, gain, noise, _]| {
+            u32::from_le_bytes([encode_signed(code, float(value), float(gain), noise); 4])
+        });
+    }
 }
 
 #[test]
@@ -159,7 +180,7 @@ fn noise_matches() {
             [draw.upper()[0], draw.lower()[0]]
         })
     };
-    let noise = "element_noise(noise_key(x.x, x.y, x.z), x.wwww)";
+    let noise = "vec4(quad_noise(noise_key(x.x, x.y, x.z), x.w - x.x % 4u)[x.x % 4u])";
     assert_twins(&format!("upper_noise({noise}).x"), &inputs, |input| draws(input)[0]);
     assert_twins(&format!("lower_noise({noise}).x"), &inputs, |input| draws(input)[1]);
 }

@@ -1,6 +1,7 @@
 //! Tests that need the backend's private parts.
 
 mod codecs;
+mod planted;
 mod shaders;
 
 use std::sync::LazyLock;

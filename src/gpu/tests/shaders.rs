@@ -6,8 +6,9 @@ use naga::back::{hlsl, msl};
 use naga::valid::{Capabilities, ValidationFlags, Validator};
 
 use crate::control::Status;
-use crate::gpu::shader::{Recipe, Rows, Shader, Variant};
+use crate::gpu::shader::Shader;
 use crate::gpu::table::{SETTINGS_BYTES, settings_table};
+use crate::gpu::variant::{Recipe, Rows, Variant};
 use crate::gpu::{STEP_WORDS, step_offset};
 use crate::*;
 
@@ -50,24 +51,32 @@ fn variants() -> Vec<Variant> {
         let rounding = if random.bool() { Rounding::Nearest } else { Rounding::Stochastic };
         let precision = Precision { params, grads, state, master_weights: random.bool(), rounding };
         let ema_decay = random.bool().then_some(0.9);
-        let options =
-            StepOptions { ema_decay, zero_grads: random.bool(), ..StepOptions::default() };
+        let max_grad_value = random.bool().then_some(1.0);
+        let options = StepOptions {
+            ema_decay,
+            max_grad_value,
+            zero_grads: random.bool(),
+            ..StepOptions::default()
+        };
         let len = [1, 2, 3, 48, 768][index % 5];
-        Variant {
-            recipe: Recipe::new(&Group { rule, precision }, &options),
-            rows: Rows { len, masked: random.bool(), column_rates: random.bool() },
-            shape: KernelShape { threads: 8 << random.u32(..6), rounds: random.u32(1..=32) },
-            aligned,
-            shared,
-        }
+        let recipe = Recipe::new(&Group { rule, precision }, &options);
+        let rows = Rows { len, masked: random.bool(), column_rates: random.bool() };
+        let shape = KernelShape { threads: 8 << random.u32(..6), rounds: random.u32(1..=32) };
+        let slots = [random.u32(1..4), if shared { 0 } else { random.u32(1..4) }];
+        Variant { aligned, shared, slots, ..Variant::update(recipe, rows, shape) }
     };
     (0..rules.len().max(accesses.len())).map(variant).collect()
 }
 
 #[test]
 fn every_shader_validates_and_translates_to_metal_and_hlsl() {
-    let chunked =
-        |variant: Variant| [Shader::Update(variant), variant.measure(), variant.seed_average()];
+    let chunked = |update: Variant| {
+        let measure = Variant { slots: [0, update.slots[0]], ..update.measure(update.shape) };
+        let mut idle = update.idle(true);
+        idle.shared &= idle.recipe.average;
+        idle.slots = [idle.slots[0] * u32::from(idle.recipe.average), u32::from(!idle.shared)];
+        [update, measure, idle].map(Shader::Chunked)
+    };
     let decides = [(false, false), (true, false), (true, true)]
         .map(|(measured, dynamic_scale)| Shader::Decide { measured, dynamic_scale });
     let fixed = decides.into_iter().chain([Shader::Prepare, Shader::Gather]);
@@ -126,9 +135,8 @@ fn the_control_buffer_is_laid_out_as_on_the_host() {
         earlier_non_finite,
         invalid_rows,
         outcome,
-        norm_root,
-        norm_unit,
-        unscale,
+        norm_fraction,
+        norm_exponent,
         lr_factor,
         lr,
         schedule_steps
@@ -137,17 +145,14 @@ fn the_control_buffer_is_laid_out_as_on_the_host() {
     // Parsing also shows that each rule's `Options` has as many fields as the host gives.
     let updates = Rule::all().into_iter().map(|rule| {
         let recipe = Recipe::new(&Group::new(rule), &StepOptions::default());
-        Shader::Update(Variant { recipe, ..variants()[0] })
+        Shader::Chunked(Variant { recipe, ..variants()[0] })
     });
     let prepare = parse(Shader::Prepare);
     for module in updates.map(parse) {
         assert_eq!(Layout::of(&module, "Status").members[..host.len()], host);
         assert_eq!(Layout::of(&module, "Control").offset("steps") as u64, step_offset(0));
         let step = Layout::of(&module, "Step");
-        assert_eq!(
-            (step.size, step.offset("count"), step.offset("average_age")),
-            (4 * STEP_WORDS, 0, 4)
-        );
+        assert_eq!((step.size, step.offset("count")), (4 * STEP_WORDS, 0));
         assert_eq!(step.members, Layout::of(&prepare, "Step").members);
     }
 }

@@ -19,6 +19,21 @@ fn with_state(state: StateFormat) -> Precision {
 }
 
 on_both! {
+    fn lions_8_bit_state_of_version_1_loads_with_default_options(new) {
+        let path = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures/version-1-lion.safetensors");
+        // Version 1 holds these exactly. Today's code has three mantissa bits.
+        let saved = [247.0, -127.0, 16.0, -1.5, 0.0_f32];
+        for (state, error) in [(StateFormat::F32, 0.0), (StateFormat::Int8, 1.0 / 16.0)] {
+            let mut description = Description::new(Group::new(Lion::default()).precision(Precision { state, ..F32 }));
+            let id = description.add_tensor(Tensor::new("w", [5]));
+            let mut optimizer = new(description).unwrap();
+            optimizer.load(path).unwrap();
+            for (&got, expected) in optimizer.read_state(id).unwrap().arrays["exp_avg"].iter().zip(saved) {
+                assert_close(got, expected.into(), error);
+            }
+        }
+    }
+
     fn widening_needs_no_permission_and_loses_nothing(new) {
         let wide = Precision::default();
         let f16_master = Precision { params: Format::F16, ..MASTER };

@@ -1,0 +1,94 @@
+// One quad's step: load, widen, apply the rule, round once, store. Twin: src/cpu/pass.rs.
+
+// A quad's words in each array, as they were loaded or as they will be stored.
+struct Words {
+    grads: vec4u,
+    weights: vec4u,
+    master: vec4u,
+    average: vec4u,
+    first: vec4u,
+    second: vec4u,
+    third: vec4u,
+}
+
+struct Outcome {
+    words: Words,
+    noise: vec4u,
+    non_finite: u32,
+    needs_guards: bool,
+}
+
+// This only loads, so that the loads of several quads can be in flight together.
+fn load_quad(chunk: Chunk, quad: Quad) -> Words {
+    return Words(
+        load_grads(chunk, quad),
+        load_weights(chunk, quad),
+        load_master(chunk, quad),
+        load_average(chunk, quad),
+        load_first(chunk, quad),
+        load_second(chunk, quad),
+        load_third(chunk, quad),
+    );
+}
+
+fn column_rates(chunk: Chunk, quad: Quad) -> vec4f {
+    if !COLUMN_RATES {
+        return vec4(1.0);
+    }
+    let at = chunk.column_rates + elements(chunk, quad) % ROW_LEN;
+    return bitcast<vec4f>(vec4(plan_word(at.x), plan_word(at.y), plan_word(at.z), plan_word(at.w)));
+}
+
+// Without guards, all four lanes must be visible. With them, lanes that must not change get their
+// own bits back.
+fn step_quad(chunk: Chunk, quad: Quad, numbers: Numbers, stored: Words) -> Outcome {
+    unguarded_size = 0.0;
+    let step = numbers.step;
+    var old = widen_state(chunk, quad, stored);
+    old.weight = bitcast<vec4f>(full_weights(stored.weights, stored.master));
+    old.third = bitcast<vec4f>(stored.third);
+    let grad_bits = widen_grads(stored.grads);
+    var grad = bitcast<vec4f>(grad_bits);
+    var moves = vec4(true);
+    var non_finite = 0u;
+    if guarded {
+        let visible = visible_lanes(chunk, quad);
+        non_finite = count_lanes(visible & !is_finite(grad_bits));
+        moves = visible & is_finite(grad_bits) & is_finite(widen_weights(stored.weights));
+        grad = shift_down(bitcast<vec4f>(select(vec4(0u), grad_bits, moves)), numbers.grad_shift);
+    }
+    grad = within(grad * step.grad_scale, HUGE);
+    if CLIPS_VALUES {
+        grad = clamp(grad, vec4(-numbers.grad_limit), vec4(numbers.grad_limit));
+    }
+
+    var x = apply_rule(step, step.lr * column_rates(chunk, quad), grad, old);
+    x.weight = within(x.weight, HUGE);
+    if MAX_WEIGHT < HUGE {
+        x.weight = clamp(x.weight, vec4(-MAX_WEIGHT), vec4(MAX_WEIGHT));
+    }
+    x.first = select(old.first, x.first, moves);
+    x.second = select(old.second, x.second, moves);
+    let weight = select(bitcast<vec4u>(old.weight), bitcast<vec4u>(x.weight), moves);
+
+    let noise = quad_noise(step.noise_key, first_element(chunk, quad));
+    var words = narrow_state(stored, x, noise, moves);
+    words.weights = merge_weights(stored.weights, narrow_weights(x.weight, upper_noise(noise), STOCHASTIC), moves);
+    words.master = select(stored.master, weight, moves);
+    words.third = select(stored.third, bitcast<vec4u>(x.third), moves);
+    words.average = moved_average(chunk, quad, numbers, stored.average, weight);
+    return Outcome(words, noise, non_finite, !guarded && !is_below(unguarded_size, SQUARABLE));
+}
+
+// Stores nothing and returns false if the quad is not `present`, or must be done again with guards.
+fn store_quad(chunk: Chunk, quad: Quad, outcome: Outcome, present: bool) -> bool {
+    let stored = store_state(chunk, quad, outcome, present);
+    if stored {
+        store_weights(chunk, quad, outcome.words.weights);
+        store_master(chunk, quad, outcome.words.master);
+        store_average(chunk, quad, outcome.words.average);
+        store_third(chunk, quad, outcome.words.third);
+        zero_grads(chunk, quad);
+    }
+    return stored;
+}

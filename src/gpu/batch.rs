@@ -1,0 +1,171 @@
+//! Sorts the sites of a plan into dispatches.
+//!
+//! Every dispatch costs a launch and a barrier. So where tensors have a buffer each, a dispatch
+//! binds as many of those buffers as the device allows, and each chunk picks its own.
+
+use std::sync::Arc;
+
+use rustc_hash::FxHashMap;
+
+use super::plan::{Site, Window};
+use super::store::Bank;
+use super::variant::{Pass, Variant};
+use super::{BufferRange, Gpu};
+
+/// Storage buffers that every kernel binds: the one it reports to, and the plan.
+const TABLE_BINDINGS: u32 = 2;
+/// More would save few launches, and each one lengthens the shader.
+const MAX_BINDINGS: u32 = 64;
+
+pub(super) struct Dispatch {
+    pub variant: Variant,
+    /// In the order of [`Variant::bindings`]. A slot that no site takes is `None`.
+    pub bindings: Vec<Option<BufferRange>>,
+}
+
+/// Where a site is in one pass.
+#[derive(Clone, Copy)]
+pub(super) struct Seat {
+    pub dispatch: usize,
+    /// For its weights and its gradients.
+    pub slots: [u32; 2],
+}
+
+/// The windows of weights and of gradients that a pass binds for one site.
+type Windows<'a> = [Option<Window<'a>>; 2];
+
+/// What the sites of one dispatch have in common.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+struct Kind<'a> {
+    variant: Variant,
+    /// Null if the pass needs no state.
+    bank: *const Bank,
+    mask: Option<Window<'a>>,
+}
+
+struct Batch<'a> {
+    kind: Kind<'a>,
+    bank: &'a Bank,
+    windows: [Vec<Window<'a>>; 2],
+}
+
+impl<'a> Batch<'a> {
+    /// The slots to give that many windows. They take few values, and so do the pipelines.
+    fn slots(&self, gpu: &Gpu, [weights, grads]: [usize; 2]) -> [u32; 2] {
+        let fixed = Variant { slots: [0; 2], ..self.kind.variant }.bindings();
+        let free = gpu.storage_bindings() - TABLE_BINDINGS - fixed[0] - fixed[1];
+        match (weights as u32, grads as u32) {
+            (2.., 2..) => [free / 2; 2],
+            (2.., grads) => [free - grads, grads],
+            (weights, 2..) => [weights, free - weights],
+            single => single.into(),
+        }
+    }
+
+    fn slot_of(&self, role: usize, window: Window) -> Option<usize> {
+        self.windows[role].iter().position(|&bound| bound == window)
+    }
+
+    fn has_room(&self, gpu: &Gpu, windows: Windows) -> bool {
+        let mut counts = self.windows.each_ref().map(Vec::len);
+        for (role, window) in windows.into_iter().enumerate() {
+            let Some(window) = window.filter(|&new| self.slot_of(role, new).is_none()) else {
+                continue;
+            };
+            let writes = self.kind.variant.pass != Pass::Measure;
+            // Writable bindings may not overlap.
+            if writes && self.windows.iter().flatten().any(|bound| bound.overlaps(window)) {
+                return false;
+            }
+            counts[role] += 1;
+        }
+        self.slots(gpu, counts)
+            .into_iter()
+            .zip(counts)
+            .all(|(slots, count)| count <= slots as usize)
+    }
+
+    fn add(&mut self, windows: Windows<'a>) -> [u32; 2] {
+        std::array::from_fn(|role| {
+            let Some(window) = windows[role] else { return 0 };
+            let slot = self.slot_of(role, window).unwrap_or_else(|| {
+                self.windows[role].push(window);
+                self.windows[role].len() - 1
+            });
+            slot as u32
+        })
+    }
+
+    fn dispatch(&self, gpu: &Gpu) -> Dispatch {
+        let slots = self.slots(gpu, self.windows.each_ref().map(Vec::len));
+        let variant = Variant { slots, ..self.kind.variant };
+        let mut bindings = Vec::from_iter(self.kind.mask.map(|mask| Some(mask.range())));
+        let state = variant.state_buffers().map(|buffer| self.bank[buffer].as_ref());
+        bindings.extend(state.map(|buffer| buffer.map(BufferRange::whole)));
+        for (windows, slots) in self.windows.iter().zip(slots) {
+            bindings.extend((0..slots as usize).map(|slot| windows.get(slot).map(Window::range)));
+        }
+        Dispatch { variant, bindings }
+    }
+}
+
+/// Adds the dispatches of one pass, and returns each site's seat in them. `variant` says which
+/// kernel takes a site, if any.
+pub(super) fn batch(
+    gpu: &Gpu,
+    sites: &[Site],
+    variant: impl Fn(&Site) -> Option<Variant>,
+    dispatches: &mut Vec<Dispatch>,
+) -> Vec<Option<Seat>> {
+    let mut batches: Vec<Batch> = Vec::new();
+    let (mut filling, mut seated) = (FxHashMap::default(), FxHashMap::default());
+    let mut seats = Vec::with_capacity(sites.len());
+    for site in sites {
+        let Some(variant) = variant(site) else {
+            seats.push(None);
+            continue;
+        };
+        let needs_bank = variant.state_buffers().next().is_some();
+        let bank = if needs_bank { Arc::as_ptr(site.bank) } else { std::ptr::null() };
+        let kind = Kind { variant, bank, mask: site.mask };
+        let windows = [
+            site.weights.filter(|_| variant.pass != Pass::Measure),
+            site.grads.filter(|_| !variant.shared),
+        ];
+        let seat = seated.entry((kind, windows)).or_insert_with(|| {
+            let joins = site.elements <= gpu.largest_batched();
+            let roomy = filling
+                .get(&kind)
+                .copied()
+                .filter(|&index: &usize| joins && batches[index].has_room(gpu, windows));
+            let index = roomy.unwrap_or_else(|| {
+                filling.extend(joins.then_some((kind, batches.len())));
+                batches.push(Batch { kind, bank: site.bank, windows: Default::default() });
+                batches.len() - 1
+            });
+            Seat { dispatch: dispatches.len() + index, slots: batches[index].add(windows) }
+        });
+        seats.push(Some(*seat));
+    }
+    dispatches.extend(batches.iter().map(|batch| batch.dispatch(gpu)));
+    seats
+}
+
+impl Gpu {
+    /// How many storage buffers a kernel may bind.
+    pub(super) fn storage_bindings(&self) -> u32 {
+        let limits = &self.limits;
+        // Metal counts uniforms against the same limit, and a kernel has up to two.
+        let with_uniforms = limits.max_buffers_and_acceleration_structures_per_shader_stage;
+        limits
+            .max_storage_buffers_per_shader_stage
+            .min(with_uniforms.saturating_sub(2))
+            .clamp(8, MAX_BINDINGS)
+    }
+
+    /// Picking a binding costs a little at every access. Past this many elements, that outweighs
+    /// a launch. A software adapter pays far more, because it walks through every branch.
+    fn largest_batched(&self) -> u64 {
+        if self.is_software() { 1 << 11 } else { 1 << 22 }
+    }
+}
