@@ -1,6 +1,7 @@
 //! Loading into other formats: freely where nothing is lost, and otherwise only on request.
 
 use super::*;
+use crate::runs::{F32, assert_close};
 use crate::support::on_both;
 
 const NARROW: LoadOptions = LoadOptions {
