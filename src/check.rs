@@ -1,6 +1,6 @@
 //! Range checks for options.
 
-use crate::Error;
+use crate::error::Error;
 
 /// The largest rate, decay or factor. Products of a few of them stay far inside `f32`.
 const MAX_FACTOR: f64 = 1e6;

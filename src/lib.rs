@@ -28,41 +28,54 @@
 //! The manual is in the repository's `docs` folder.
 #![warn(missing_docs)]
 
-mod check;
-mod checkpoint;
-mod compare;
-mod control;
-mod cpu;
-mod description;
+// Each of these uses only those before it. `tests/suite/architecture.rs` holds them to that.
 mod error;
-mod formats;
-mod gpu;
-mod layout;
-pub mod limits;
-mod memory;
-mod optimizer;
-mod options;
-pub mod replay;
-mod rules;
-mod schedule;
-mod simd;
-mod transfer;
-pub mod verify;
 
-pub use checkpoint::{Checkpoint, LoadOptions, Progress, SavedTensor, Weights};
-pub use compare::{Comparison, Difference, Yardstick, compare, compare_async};
-pub use control::Report;
-pub use cpu::{CpuOptimizer, Element, Lent, OnCpu, Reference};
-pub use description::{Description, Group, GroupId, Storage, Tensor, TensorId};
+mod check;
+pub mod limits;
+
+mod math;
+
+mod formats;
+
+mod rules;
+
+mod model;
+
+mod step;
+
+mod optimizer;
+
+mod cpu;
+mod gpu;
+
+mod validate;
+
+pub use cpu::backend::{CpuOptimizer, OnCpu, Reference};
+pub use cpu::lent::{Element, Lent};
 pub use error::{Error, Result};
-pub use formats::{Format, Precision, Rounding, StateFormat};
-pub use gpu::{BufferRange, Gpu, GpuOptimizer, KernelShape, OnGpu, PendingReport};
-pub use layout::ArrayBytes;
-pub use optimizer::{Backend, FRESH_ROW, Optimizer};
-pub use options::{DynamicScale, LossScale, StepOptions};
-pub use rules::*;
-pub use schedule::{Decay, Schedule};
-pub use transfer::{State, TensorIds};
+pub use formats::format::{Format, StateFormat};
+pub use gpu::backend::{GpuOptimizer, OnGpu};
+pub use gpu::device::{Gpu, KernelShape};
+pub use gpu::guest::PendingReport;
+pub use gpu::range::BufferRange;
+pub use math::number::Float;
+pub use model::description::{Description, Group, GroupId, Storage, Tensor, TensorId};
+pub use model::layout::ArrayBytes;
+pub use model::options::{DynamicScale, LossScale, StepOptions};
+pub use model::precision::{Precision, Rounding};
+pub use model::schedule::{Decay, Schedule};
+pub use optimizer::checkpoint::pairs::LoadOptions;
+pub use optimizer::checkpoint::saved::{Checkpoint, SavedTensor, Weights};
+pub use optimizer::checkpoint::schema::Progress;
+pub use optimizer::engine::Backend;
+pub use optimizer::handle::{FRESH_ROW, Optimizer};
+pub use optimizer::transfer::write::{State, TensorIds};
+pub use rules::declaration::Values;
+pub use rules::table::*;
+pub use step::status::Report;
+pub use validate::compare::{Comparison, Difference, Yardstick, compare, compare_async};
+pub use validate::{replay, verify};
 /// The versions of these crates that this one's interface uses.
 pub use {half, wgpu};
 

@@ -1,5 +1,7 @@
 //! The largest inputs that are accepted. Anything larger is refused before memory is allocated.
 
+use crate::error::{Error, Result};
+
 /// Tensors in one optimizer.
 pub const MAX_TENSORS: u64 = 1 << 20;
 /// Parameter groups in one optimizer.
@@ -23,6 +25,6 @@ pub const MAX_CASE_WORK: u64 = 1 << 32;
 /// Bytes in a checkpoint's header, which is the most that safetensors allows, and in its manifest.
 pub const MAX_CHECKPOINT_HEADER_BYTES: u64 = 100_000_000;
 
-pub(crate) fn check(size: u64, limit: u64, what: impl FnOnce() -> String) -> crate::Result<()> {
-    if size <= limit { Ok(()) } else { Err(crate::Error::TooLarge { what: what(), limit }) }
+pub(crate) fn check(size: u64, limit: u64, what: impl FnOnce() -> String) -> Result<()> {
+    if size <= limit { Ok(()) } else { Err(Error::TooLarge { what: what(), limit }) }
 }

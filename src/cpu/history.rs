@@ -2,8 +2,9 @@
 //! error against how far the weights moved and how large the values were.
 
 use super::store::{Store, cast};
-use crate::layout::{Array, PerArray, Span};
-use crate::{Description, Float, Tensor, TensorId};
+use crate::math::number::Float;
+use crate::model::description::{Description, Tensor, TensorId};
+use crate::model::layout::{Array, PerArray, Span};
 
 /// In a tensor with fewer elements, all values may happen to be near zero after the last step.
 const FEW: u64 = 64;

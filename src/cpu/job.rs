@@ -4,11 +4,13 @@ use std::ops::Range;
 
 use rayon::prelude::*;
 
-use super::Lent;
+use super::lent::Lent;
 use super::store::{Store, View, bytes_of};
-use crate::layout::Array;
-use crate::optimizer::Setup;
-use crate::{Error, Float, Result, Storage, TensorId};
+use crate::error::{Error, Result};
+use crate::math::number::Float;
+use crate::model::description::{Storage, TensorId};
+use crate::model::layout::Array;
+use crate::optimizer::engine::Setup;
 
 /// Elements in a job. It does not depend on the thread count, so neither does the norm.
 const JOB: usize = 1 << 16;

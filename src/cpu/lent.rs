@@ -1,7 +1,9 @@
 //! Slices that a caller lends for one step.
 
-use crate::layout::{Array, Coding};
-use crate::{Description, Format, Result, TensorId};
+use crate::error::Result;
+use crate::formats::format::Format;
+use crate::model::description::{Description, TensorId};
+use crate::model::layout::{Array, Coding};
 
 /// A type that weights or gradients can be lent as: `f32`, [`half::bf16`] or [`half::f16`].
 pub trait Element: bytemuck::Pod {

@@ -6,9 +6,10 @@ use fearless_simd::prelude::*;
 use fearless_simd::{Level, dispatch, f32x16, u16x16};
 
 use super::store::cast;
-use crate::control::Totals;
-use crate::simd::{LANES, Order, read_padded};
-use crate::{Float, Format};
+use crate::formats::format::Format;
+use crate::math::number::Float;
+use crate::math::simd::{LANES, Order, read_padded};
+use crate::step::totals::Totals;
 
 /// Separate sums, enough to hide the latency of an addition.
 const SUMS: usize = 4;

@@ -4,10 +4,12 @@ use fearless_simd::prelude::*;
 use fearless_simd::{Level, dispatch};
 
 use super::task::Task;
-use crate::Format::{self, Bf16, F16, F32};
-use crate::layout::PerArray;
-use crate::simd::Order;
-use crate::{Group, StateFormat, StepOptions};
+use crate::formats::format::Format::{Bf16, F16, F32};
+use crate::formats::format::{Format, StateFormat};
+use crate::math::simd::Order;
+use crate::model::description::Group;
+use crate::model::layout::PerArray;
+use crate::model::options::StepOptions;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) struct Mode {

@@ -9,12 +9,12 @@ use super::mode::{ANY, COMMON, Mode};
 use super::task::{Particulars, Task};
 use super::vector::Vector;
 use crate::formats::blocks::Coder;
-use crate::formats::noise::Noise;
+use crate::formats::format::{Format, StateFormat};
 use crate::formats::weights::next_average;
-use crate::layout::{Array, PerArray};
-use crate::rules::Kernel;
-use crate::simd::{LANES, Order};
-use crate::{Format, StateFormat, Values};
+use crate::math::noise::Noise;
+use crate::math::simd::{LANES, Order};
+use crate::model::layout::{Array, PerArray};
+use crate::rules::declaration::{Kernel, Values};
 
 /// Results whose squares add up to less need no guard. It is under the least that a gradient past
 /// `SQUARABLE` adds to a second moment, which is 1.1e20 at the largest β2.

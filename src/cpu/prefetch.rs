@@ -4,8 +4,8 @@
 use std::ops::Range;
 
 use super::job::Job;
-use crate::Format;
-use crate::layout::Array;
+use crate::formats::format::Format;
+use crate::model::layout::Array;
 
 const CACHE_LINE: usize = 64;
 /// How many runs of visible rows are fetched ahead of the one being updated.

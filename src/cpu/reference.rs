@@ -8,10 +8,12 @@ use super::job::Job;
 use super::measure::{exact_totals, grad_at};
 use super::store::{cast, cast_mut};
 use super::task::{Particulars, Task, Updater};
-use crate::control::Totals;
-use crate::layout::PerArray;
-use crate::rules::{ForKernel, Kernel};
-use crate::{Format, Group, StepOptions, Values};
+use crate::formats::format::Format;
+use crate::model::description::Group;
+use crate::model::layout::PerArray;
+use crate::model::options::StepOptions;
+use crate::rules::declaration::{ForKernel, Kernel, Values};
+use crate::step::totals::Totals;
 
 pub(super) struct Exact {
     task: Task<f64>,

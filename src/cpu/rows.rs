@@ -6,7 +6,7 @@ use fearless_simd::prelude::*;
 use fearless_simd::{Level, dispatch, u32x16};
 
 use super::job::Job;
-use crate::simd::{LANES, read_padded};
+use crate::math::simd::{LANES, read_padded};
 
 impl Job<'_> {
     /// Replaces `runs` by the runs between them.

@@ -2,15 +2,18 @@
 
 use rustc_hash::FxHashMap;
 
+use super::backend::OnCpu;
 use super::job::{Job, each_batch, list_jobs};
+use super::lent::Lent;
 use super::task::{Particulars, Task, Updater};
-use super::{Lent, OnCpu};
-use crate::control::{Totals, saturate};
-use crate::formats::noise::noise_key;
-use crate::layout::Array;
-use crate::optimizer::Setup;
-use crate::simd::LANES;
-use crate::{Float, Result};
+use crate::error::Result;
+use crate::math::noise::noise_key;
+use crate::math::number::Float;
+use crate::math::simd::LANES;
+use crate::model::layout::Array;
+use crate::optimizer::engine::Setup;
+use crate::step::status::saturate;
+use crate::step::totals::Totals;
 
 fn repeated_column_rates(setup: &Setup) -> FxHashMap<usize, Vec<f32>> {
     let repeat = |rates: &[f32]| rates.iter().copied().cycle().take(rates.len() + LANES).collect();

@@ -6,9 +6,13 @@ use std::ops::Range;
 use bytemuck::Pod;
 use rayon::prelude::*;
 
-use crate::layout::{Array, Coding, PerArray, Span};
-use crate::memory::{self, Memory};
-use crate::{Description, Error, Float, Format, Result, TensorId};
+use crate::error::{Error, Result};
+use crate::formats::format::Format;
+use crate::math::number::Float;
+use crate::model::description::{Description, TensorId};
+use crate::model::layout::{Array, Coding, PerArray, Span};
+use crate::optimizer::memory;
+use crate::optimizer::memory::Memory;
 
 /// A tensor's arrays as bytes. Those it lacks are empty.
 pub(super) type View<'a> = PerArray<&'a mut [u8]>;

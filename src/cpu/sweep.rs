@@ -9,8 +9,8 @@ use fearless_simd::{Level, dispatch, mask32x16, u32x16};
 use super::mode::{ANY, COMMON, Mode, has_common_loops};
 use super::pass::{Pass, Tile};
 use super::task::Task;
-use crate::rules::{ForKernel, Kernel};
-use crate::simd::{LANES, Order};
+use crate::math::simd::{LANES, Order};
+use crate::rules::declaration::{ForKernel, Kernel};
 
 /// How many of its vectors ahead the careful loop fetches.
 const LISTED_AHEAD: usize = 8;

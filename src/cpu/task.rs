@@ -5,10 +5,14 @@ use std::ops::Range;
 use fearless_simd::Level;
 
 use super::job::Job;
-use crate::control::{Decision, Totals};
-use crate::rules::math::{Guards, HUGE, Number};
-use crate::rules::{Kernel, Step};
-use crate::{Float, Format, Group, StepOptions, Values};
+use crate::formats::format::Format;
+use crate::math::guards::Guards;
+use crate::math::number::{Float, HUGE, Number};
+use crate::model::description::Group;
+use crate::model::options::StepOptions;
+use crate::rules::declaration::{Kernel, Step, Values};
+use crate::step::status::Decision;
+use crate::step::totals::Totals;
 
 /// State that decays towards zero would linger as a subnormal, which many CPUs handle slowly.
 /// Flushing it once in this many steps keeps that work out of most of them.

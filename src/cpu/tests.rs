@@ -3,8 +3,8 @@
 use fearless_simd::Level;
 
 use super::mode::COMMON;
-use crate::layout::Array;
-use crate::simd::tests::levels;
+use crate::math::simd::tests::levels;
+use crate::model::layout::Array;
 use crate::*;
 
 const LEN: usize = 1100;

@@ -13,14 +13,16 @@ use super::store::cast_mut;
 use super::sweep::{Live, Pick, Sweeps};
 use super::task::{Particulars, Task, Updater};
 use super::vector::Vector;
-use crate::control::Totals;
 use crate::formats::blocks::{Coder, Moments, TILE};
+use crate::formats::format::{Format, StateFormat};
 use crate::formats::int8::{BLOCK, SignedCode};
-use crate::formats::noise::Noise;
 use crate::formats::weights::next_average;
-use crate::layout::{Array, PerArray};
-use crate::simd::{LANES, Order};
-use crate::{Format, Group, StateFormat, StepOptions};
+use crate::math::noise::Noise;
+use crate::math::simd::{LANES, Order};
+use crate::model::description::Group;
+use crate::model::layout::{Array, PerArray};
+use crate::model::options::StepOptions;
+use crate::step::totals::Totals;
 
 /// Runs that are shorter on average, and do not fill their vectors, are not worth a tile each.
 const SHORT_RUN: usize = 64;

@@ -5,10 +5,10 @@ use fearless_simd::prelude::*;
 use fearless_simd::{f32x16, mask32x16, u8x16, u16x16, u32x16};
 
 use super::prefetch::prefetch;
-use crate::Format;
+use crate::formats::format::Format;
 use crate::formats::weights::full_weights;
-use crate::rules::math::Guards;
-use crate::simd::{LANES, Order, read_padded, write_cut};
+use crate::math::guards::Guards;
+use crate::math::simd::{LANES, Order, read_padded, write_cut};
 
 /// If `CAREFUL`, the arrays may end within it, and any value may be stored.
 #[derive(Clone, Copy)]

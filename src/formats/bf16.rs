@@ -3,8 +3,8 @@
 use fearless_simd::prelude::*;
 use fearless_simd::{f32x16, u16x16, u32x16};
 
-use crate::rules::math::Guards;
-use crate::simd::Order;
+use crate::math::guards::Guards;
+use crate::math::simd::Order;
 
 #[inline(always)]
 pub(super) fn widen<S: Simd>(order: Order, stored: u16x16<S>) -> f32x16<S> {

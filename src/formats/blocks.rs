@@ -3,10 +3,11 @@
 use fearless_simd::prelude::*;
 use fearless_simd::{Level, dispatch, f32x4, f32x16, u8x16, u16x16, u32x16};
 
-use super::int8::{self, BLOCK, SignedCode};
-use super::noise::Draw;
-use crate::rules::math::Number;
-use crate::simd::{LANES, Order};
+use super::int8;
+use super::int8::{BLOCK, SignedCode};
+use crate::math::noise::Draw;
+use crate::math::number::Number;
+use crate::math::simd::{LANES, Order};
 
 /// The most elements that a [`Coder`] holds. It then fits the L1 cache.
 pub(crate) const TILE: usize = 1024;

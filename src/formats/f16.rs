@@ -5,7 +5,7 @@ use fearless_simd::{f32x16, u16x16, u32x16};
 use half::f16;
 use half::slice::HalfFloatSliceExt;
 
-use crate::rules::math::Number;
+use crate::math::number::Number;
 
 const MIN_NORMAL: f32 = f16::MIN_POSITIVE.to_f32_const();
 const MAX: f32 = f16::MAX.to_f32_const();
@@ -50,7 +50,7 @@ mod x86 {
 
     use bytemuck::cast;
 
-    use crate::simd::LANES;
+    use crate::math::simd::LANES;
 
     fearless_simd::kernel!(
         #[inline(always)]

@@ -17,7 +17,7 @@ use fearless_simd::prelude::*;
 use fearless_simd::{f32x16, i8x16, i16x16, u8x16, u16x16, u32x16};
 
 use super::bf16;
-use crate::simd::Order;
+use crate::math::simd::Order;
 
 pub(crate) const BLOCK: usize = 32;
 

@@ -3,11 +3,14 @@
 use fearless_simd::prelude::*;
 use fearless_simd::{Level, dispatch, f32x16, u8x16, u16x16, u32x16};
 
-use super::Format::{self, Bf16, F16};
-use super::int8::{self, SignedCode};
-use super::noise::{Noise, noise_key};
-use crate::rules::math::Guards;
-use crate::simd::{LANES, Order};
+use super::format::Format;
+use super::format::Format::{Bf16, F16};
+use super::int8;
+use super::int8::SignedCode;
+use crate::math::guards::Guards;
+use crate::math::noise::{Noise, noise_key};
+use crate::math::simd::tests::levels;
+use crate::math::simd::{LANES, Order};
 
 // The codecs, for one value. The tests of `simd` show that other lanes and orders agree.
 
@@ -60,7 +63,7 @@ pub(crate) fn around_every_value(format: Format) -> impl Iterator<Item = f32> {
 }
 
 fn check_against(format: Format, wide: fn(u16) -> f32, nearest: fn(f32) -> u16) {
-    for level in crate::simd::tests::levels() {
+    for level in levels() {
         for bits in 0..=u16::MAX {
             let (got, expected) = (widen(level, format, bits), wide(bits));
             let same = got.to_bits() == expected.to_bits() || got.is_nan() && expected.is_nan();

@@ -3,9 +3,10 @@
 use fearless_simd::prelude::*;
 use fearless_simd::{Level, dispatch, f32x16, u16x16, u32x16};
 
-use crate::Format;
-use crate::rules::math::{Guards, HUGE, Number};
-use crate::simd::{LANES, Order, read_padded, write_cut};
+use super::format::Format;
+use crate::math::guards::Guards;
+use crate::math::number::{HUGE, Number};
+use crate::math::simd::{LANES, Order, read_padded, write_cut};
 
 /// The master copy counts only while it rounds to the 16-bit weight. So it needs no
 /// initialising, and a weight that the caller overwrites is not lost.

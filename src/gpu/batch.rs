@@ -7,10 +7,11 @@ use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
 
+use super::device::Gpu;
 use super::plan::{Site, Window};
+use super::range::BufferRange;
 use super::store::Bank;
 use super::variant::{Pass, Variant};
-use super::{BufferRange, Gpu};
 
 /// Storage buffers that every kernel binds: the one it reports to, and the plan.
 const TABLE_BINDINGS: u32 = 2;

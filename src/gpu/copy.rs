@@ -3,8 +3,11 @@
 
 use futures_intrusive::channel::shared::oneshot_channel;
 
-use super::{BufferRange, Gpu, faults};
-use crate::Result;
+use super::device::Gpu;
+use super::faults;
+use super::range::BufferRange;
+use crate::error::{Error, Result};
+use crate::optimizer::blocking::cannot_block;
 
 /// The most bytes in one piece.
 const STAGING: u64 = 8 << 20;
@@ -21,7 +24,7 @@ pub(super) struct Uploads {
 impl Gpu {
     pub(super) fn wait(&self) -> Result<()> {
         if cfg!(target_family = "wasm") {
-            return Err(crate::optimizer::cannot_block());
+            return Err(cannot_block());
         }
         faults::poll(&self.device, wgpu::PollType::wait_indefinitely())
     }
@@ -159,7 +162,7 @@ impl Gpu {
                 }
             };
             let spawned = std::thread::Builder::new().spawn(wait);
-            spawned.map_err(|error| crate::Error::OutOfMemory {
+            spawned.map_err(|error| Error::OutOfMemory {
                 what: format!("a thread to wait in ({error})"),
             })?;
         }

@@ -2,10 +2,12 @@
 
 use std::sync::Arc;
 
+use super::backend::ALIGNMENT;
 use super::faults;
 use super::pipelines::Pipelines;
-use crate::optimizer::block_on;
-use crate::{Error, Result, check};
+use crate::check;
+use crate::error::{Error, Result};
+use crate::optimizer::blocking::block_on;
 
 const MIN_BINDING_BYTES: u64 = 4096;
 
@@ -211,7 +213,7 @@ impl Gpu {
             .max_storage_buffer_binding_size
             .min(self.limits.max_buffer_size)
             .min(i32::MAX as u64);
-        limit - limit % super::ALIGNMENT
+        limit - limit % ALIGNMENT
     }
 
     /// A zeroed storage buffer that can also be copied to and from.

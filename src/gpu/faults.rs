@@ -2,8 +2,8 @@
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
-use crate::optimizer::block_on;
-use crate::{Error, Result};
+use crate::error::{Error, Result};
+use crate::optimizer::blocking::block_on;
 
 fn lost(cause: impl ToString) -> Error {
     Error::DeviceLost(cause.to_string())

@@ -2,11 +2,15 @@
 
 use std::sync::mpsc::{Receiver, TryRecvError, channel};
 
-use super::{BufferRange, GpuOptimizer, OnGpu, STATUS_BYTES, faults};
-use crate::control::Status;
-use crate::layout::Array;
-use crate::optimizer::{Change, Engine};
-use crate::{Error, Report, Result, Tensor, TensorId};
+use super::backend::{GpuOptimizer, OnGpu, STATUS_BYTES};
+use super::device::Gpu;
+use super::faults;
+use super::range::BufferRange;
+use crate::error::{Error, Result};
+use crate::model::description::{Tensor, TensorId};
+use crate::model::layout::Array;
+use crate::optimizer::engine::{Change, Engine};
+use crate::step::status::{Report, Status};
 
 impl GpuOptimizer {
     /// Records a step into `encoder`, without submitting, polling or reading back.
@@ -119,7 +123,7 @@ impl GpuOptimizer {
     }
 
     /// The device that this optimizer runs on.
-    pub fn gpu(&self) -> &super::Gpu {
+    pub fn gpu(&self) -> &Gpu {
         &self.backend.gpu
     }
 }

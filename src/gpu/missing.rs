@@ -1,6 +1,6 @@
 //! Works out what a machine lacks when it offers no hardware adapter.
 
-use super::Gpu;
+use super::device::Gpu;
 
 impl Gpu {
     /// What is missing, and how to get it, for when [`adapters`](Self::adapters) lists no hardware

@@ -4,10 +4,11 @@ use std::sync::{Mutex, PoisonError};
 
 use rustc_hash::FxHashMap;
 
+use super::device::Gpu;
+use super::faults;
 use super::shader::Shader;
 use super::variant::Pass;
-use super::{Gpu, faults};
-use crate::Result;
+use crate::error::Result;
 
 /// The bytes bound for the shader's `Dispatch`.
 pub(super) const DISPATCH_BYTES: u64 = 16;

@@ -4,14 +4,16 @@ use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
 
-use super::range::{Claim, check_overlap};
+use super::backend::ALIGNMENT;
+use super::device::Gpu;
+use super::range::{BufferRange, Claim, check_overlap};
 use super::store::{Bank, Home, Segment};
 use super::variant::{Pass, Recipe, Rows, Variant};
-use super::{ALIGNMENT, BufferRange, Gpu};
+use crate::error::Result;
 use crate::formats::int8::BLOCK;
-use crate::layout::{Array, Layout, PerArray};
-use crate::optimizer::Setup;
-use crate::{Description, Result, Storage, Tensor, TensorId};
+use crate::model::description::{Description, Storage, Tensor, TensorId};
+use crate::model::layout::{Array, Layout, PerArray};
+use crate::optimizer::engine::Setup;
 
 /// Neighbouring windows overlap by this much, so that a block of elements always fits one.
 const SLACK: u64 = ALIGNMENT;

@@ -1,6 +1,7 @@
 //! Ranges of buffers, and the checks on those that a caller lends.
 
-use crate::{Error, Result, Tensor};
+use crate::error::{Error, Result};
+use crate::model::description::Tensor;
 
 /// Some bytes of a buffer.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]

@@ -2,15 +2,17 @@
 
 use rustc_hash::FxHashMap;
 
+use super::backend::{ALIGNMENT, OnGpu};
 use super::batch::{Dispatch, batch};
+use super::faults;
 use super::pipelines::{DISPATCH_BYTES, dispatch};
 use super::plan::{Site, plan};
+use super::range::BufferRange;
 use super::shader::{CONTROL_THREADS, Shader};
 use super::table::{SETTINGS_BYTES, plan_table, settings_table};
 use super::variant::Pass;
-use super::{ALIGNMENT, BufferRange, OnGpu, faults};
-use crate::Result;
-use crate::optimizer::Setup;
+use crate::error::Result;
+use crate::optimizer::engine::Setup;
 
 /// The size of the shader's `Totals`.
 const PARTIAL_BYTES: u64 = 12;

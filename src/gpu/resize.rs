@@ -1,12 +1,19 @@
 //! Growing and pruning rows on the device. `shaders/gather.wgsl` moves them.
 
+use super::backend::{ALIGNMENT, GpuOptimizer, OnGpu};
+use super::device::Gpu;
+use super::faults;
 use super::pipelines::dispatch;
+use super::range::BufferRange;
 use super::shader::{CONTROL_THREADS, Shader};
 use super::store::{Segment, allocate};
-use super::{ALIGNMENT, BufferRange, Gpu, GpuOptimizer, OnGpu, faults};
-use crate::layout::{Array, Coding};
-use crate::optimizer::{Change, Engine, Setup, block_on};
-use crate::{Description, Format, Result, Sgd, Storage, Tensor, TensorId};
+use crate::error::Result;
+use crate::formats::format::Format;
+use crate::model::description::{Description, Storage, Tensor, TensorId};
+use crate::model::layout::{Array, Coding};
+use crate::optimizer::blocking::block_on;
+use crate::optimizer::engine::{Change, Engine, Setup};
+use crate::rules::sgd::Sgd;
 
 impl GpuOptimizer {
     /// Grows, prunes or reorders the rows of `ids`, which must have equally many.

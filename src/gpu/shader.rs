@@ -4,10 +4,11 @@
 use std::fmt::Write;
 
 use super::variant::{Pass, Variant};
+use crate::formats::format::{Format, StateFormat};
 use crate::formats::int8::SignedCode;
-use crate::layout::Array;
-use crate::rules::math::HUGE;
-use crate::{Format, StateFormat, StepOptions};
+use crate::math::number::HUGE;
+use crate::model::layout::Array;
+use crate::model::options::StepOptions;
 
 macro_rules! files {
     ($($name:literal),*) => {

@@ -5,10 +5,15 @@ use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
 
+use super::backend::ALIGNMENT;
+use super::device::Gpu;
+use super::faults;
+use super::range::BufferRange;
 use super::variant::Recipe;
-use super::{ALIGNMENT, BufferRange, Gpu, faults};
-use crate::layout::{Array, Layout, PerArray, Span};
-use crate::{Description, Error, Result, TensorId, memory};
+use crate::error::{Error, Result};
+use crate::model::description::{Description, TensorId};
+use crate::model::layout::{Array, Layout, PerArray, Span};
+use crate::optimizer::memory;
 
 /// Weights, gradients, first moments, second moments, and everything else in f32.
 pub(super) const BANK_BUFFERS: usize = 5;

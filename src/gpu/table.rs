@@ -1,12 +1,14 @@
 //! Writes a plan and the settings as the words that `shaders/chunk.wgsl`,
 //! `shaders/settings.wgsl` and `shaders/prepare.wgsl` read.
 
+use super::backend::ALIGNMENT;
 use super::batch::{Dispatch, Seat};
+use super::device::Gpu;
 use super::plan::Plan;
 use super::variant::Pass;
-use super::{ALIGNMENT, Gpu};
-use crate::optimizer::Setup;
-use crate::{Description, Result};
+use crate::error::Result;
+use crate::model::description::Description;
+use crate::optimizer::engine::Setup;
 
 /// Words in a piece's record, which the shader reads as four vectors.
 const PIECE_WORDS: usize = 16;

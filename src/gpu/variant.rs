@@ -1,9 +1,11 @@
 //! What tells one form of a kernel from another. Each form is a pipeline of its own.
 
-use super::KernelShape;
+use super::device::KernelShape;
+use crate::formats::format::{Format, StateFormat};
 use crate::formats::int8::SignedCode;
-use crate::layout::Array;
-use crate::{Format, Group, StateFormat, StepOptions};
+use crate::model::description::Group;
+use crate::model::layout::Array;
+use crate::model::options::StepOptions;
 
 /// What a group's options decide about its shader. Numbers are data, and decide nothing.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]

@@ -1,9 +1,10 @@
 use serde::{Deserialize, Serialize};
 
-use super::math::{HUGE, Number, SQUARABLE};
-use super::{Float, Kernel, Options, Spec, Step, Values};
-use crate::StateFormat;
-use crate::check::{self, Checked};
+use super::declaration::{Kernel, Options, Spec, Step, Values};
+use crate::check;
+use crate::check::Checked;
+use crate::formats::format::StateFormat;
+use crate::math::number::{Float, HUGE, Number, SQUARABLE};
 
 /// Adagrad (Duchi et al., 2011), as `torch.optim.Adagrad`.
 ///

@@ -1,9 +1,10 @@
 use serde::{Deserialize, Serialize};
 
-use super::math::{HUGE, Number, blend};
-use super::{Kernel, Options, Spec, Step, Values};
-use crate::check::{self, Checked};
+use super::declaration::{Kernel, Options, Spec, Step, Values};
+use crate::check;
+use crate::check::Checked;
 use crate::formats::int8::SignedCode;
+use crate::math::number::{HUGE, Number, blend};
 
 /// Lion (Chen et al., 2023). Every step has the full length `lr`, so it wants a smaller rate
 /// than Adam.

@@ -1,8 +1,9 @@
 use serde::{Deserialize, Serialize};
 
-use super::math::{Number, blend};
-use super::{Kernel, Options, Spec, Step, Values};
-use crate::check::{self, Checked};
+use super::declaration::{Kernel, Options, Spec, Step, Values};
+use crate::check;
+use crate::check::Checked;
+use crate::math::number::{Number, blend};
 
 /// Momentum in its averaged form. For PyTorch's form, which sums gradients and so takes steps
 /// 1/(1 − β) times as long, use [`Sgd`](super::Sgd).

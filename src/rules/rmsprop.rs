@@ -1,9 +1,10 @@
 use serde::{Deserialize, Serialize};
 
-use super::math::{HUGE, Number, SQUARABLE, blend};
-use super::{Kernel, Options, Spec, Step, Values};
-use crate::StateFormat;
-use crate::check::{self, Checked};
+use super::declaration::{Kernel, Options, Spec, Step, Values};
+use crate::check;
+use crate::check::Checked;
+use crate::formats::format::StateFormat;
+use crate::math::number::{HUGE, Number, SQUARABLE, blend};
 
 /// RMSprop (Tieleman and Hinton, 2012), as `torch.optim.RMSprop`.
 ///

@@ -1,8 +1,9 @@
 use serde::{Deserialize, Serialize};
 
-use super::math::{HUGE, Number};
-use super::{Float, Kernel, Options, Spec, Step, Values};
-use crate::check::{self, Checked};
+use super::declaration::{Kernel, Options, Spec, Step, Values};
+use crate::check;
+use crate::check::Checked;
+use crate::math::number::{Float, HUGE, Number};
 
 /// Stochastic gradient descent, as `torch.optim.SGD`.
 ///

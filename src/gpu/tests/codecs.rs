@@ -4,12 +4,14 @@ use fearless_simd::prelude::*;
 use fearless_simd::{Level, dispatch, u32x16};
 
 use super::gpu;
-use crate::formats::int8::{self, SignedCode};
-use crate::formats::noise::{Noise, noise_key};
+use crate::formats::format::Format;
+use crate::formats::int8;
+use crate::formats::int8::SignedCode;
 use crate::formats::tests::*;
+use crate::gpu::range::BufferRange;
 use crate::gpu::{pipelines, shader};
-use crate::simd::LANES;
-use crate::{BufferRange, Format};
+use crate::math::noise::{Noise, noise_key};
+use crate::math::simd::LANES;
 
 const CODECS: [&str; 6] = [
     include_str!("../../../shaders/common.wgsl"),

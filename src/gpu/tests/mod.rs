@@ -6,10 +6,15 @@ mod shaders;
 
 use std::sync::LazyLock;
 
-use crate::{Adam, Description, Gpu, GpuOptimizer, GroupId, StepOptions, Tensor};
+use crate::error::Result;
+use crate::gpu::backend::GpuOptimizer;
+use crate::gpu::device::Gpu;
+use crate::model::description::{Description, GroupId, Tensor};
+use crate::model::options::StepOptions;
+use crate::rules::adam::Adam;
 
 /// Without an adapter the test fails.
-fn gpu() -> &'static Gpu {
+pub(super) fn gpu() -> &'static Gpu {
     static GPU: LazyLock<Gpu> = LazyLock::new(|| Gpu::open().unwrap());
     &GPU
 }
@@ -21,7 +26,7 @@ fn an_unchanged_step_allocates_nothing() {
     description.options.max_grad_norm = Some(1.0);
     let id = description.add_tensor(Tensor::new("w", [3]));
     let mut optimizer = GpuOptimizer::new(gpu(), description).unwrap();
-    let mut step_after = |change: &dyn Fn(&mut GpuOptimizer) -> crate::Result<()>| {
+    let mut step_after = |change: &dyn Fn(&mut GpuOptimizer) -> Result<()>| {
         change(&mut optimizer).unwrap();
         optimizer.step().unwrap();
         optimizer.backend.settings.clone().unwrap()

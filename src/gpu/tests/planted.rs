@@ -1,7 +1,7 @@
 //! `verify` notices faults that are planted in the shaders.
 
-use crate::Gpu;
-use crate::verify::checks;
+use crate::gpu::device::Gpu;
+use crate::validate::verify::checks;
 
 /// Text in a shader, what replaces it, and part of the name of a check that must then fail. Trying
 /// every check would find that one too, only later.

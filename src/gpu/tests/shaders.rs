@@ -5,11 +5,11 @@ use std::mem::offset_of;
 use naga::back::{hlsl, msl};
 use naga::valid::{Capabilities, ValidationFlags, Validator};
 
-use crate::control::Status;
+use crate::gpu::backend::{STEP_WORDS, step_offset};
 use crate::gpu::shader::Shader;
 use crate::gpu::table::{SETTINGS_BYTES, settings_table};
 use crate::gpu::variant::{Recipe, Rows, Variant};
-use crate::gpu::{STEP_WORDS, step_offset};
+use crate::step::status::Status;
 use crate::*;
 
 fn parse(shader: Shader) -> naga::Module {

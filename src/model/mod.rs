@@ -1,0 +1,7 @@
+//! What to optimize: groups, tensors, options, and the arrays that follow from them.
+
+pub(crate) mod description;
+pub(crate) mod layout;
+pub(crate) mod options;
+pub(crate) mod precision;
+pub(crate) mod schedule;

@@ -1,0 +1,30 @@
+//! Where a checkpoint's bytes come from.
+
+use std::ops::Range;
+
+use crate::error::Result;
+
+/// Bytes that several threads can read at once.
+pub(super) trait Source: Send + Sync {
+    fn size(&self) -> u64;
+    /// Whether two reads of one range can give different bytes.
+    fn can_change(&self) -> bool;
+    /// The bytes of `range`, which is within the size. `buffer` holds them if they must be copied.
+    fn read<'a>(&'a self, range: Range<u64>, buffer: &'a mut Vec<u8>) -> Result<&'a [u8]>;
+}
+
+pub(super) struct InMemory<T>(pub T);
+
+impl<T: AsRef<[u8]> + Send + Sync> Source for InMemory<T> {
+    fn size(&self) -> u64 {
+        self.0.as_ref().len() as u64
+    }
+
+    fn can_change(&self) -> bool {
+        false
+    }
+
+    fn read<'a>(&'a self, range: Range<u64>, _: &'a mut Vec<u8>) -> Result<&'a [u8]> {
+        Ok(&self.0.as_ref()[range.start as usize..range.end as usize])
+    }
+}

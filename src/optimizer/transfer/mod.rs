@@ -1,0 +1,4 @@
+//! Reading and writing a tensor's values as f32, whatever their format.
+
+pub(crate) mod read;
+pub(crate) mod write;

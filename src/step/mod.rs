@@ -1,0 +1,4 @@
+//! What a step measures and decides, and how its kernels are configured, on either backend.
+
+pub(crate) mod status;
+pub(crate) mod totals;
