@@ -98,7 +98,7 @@ fn decide(@builtin(local_invocation_index) thread: u32) {
     let skip = totals.non_finite != 0u;
     let loss_scale = control.status.loss_scale;
     let applied_steps = control.status.applied_steps;
-    let lr_factor = settings.lr_scale * schedule_factor(settings.schedule, control.status.schedule_steps);
+    let lr_factor = settings.lr_scale * schedule_factor(control.status.schedule_steps);
     let last_non_finite = atomicExchange(&control.status.non_finite, totals.non_finite);
     control.status.earlier_non_finite = saturating_add(control.status.earlier_non_finite, last_non_finite);
     control.status.outcome = select(select(UNCHECKED, CHECKED, MEASURED), SKIPPED, skip);

@@ -65,6 +65,7 @@ pub use model::layout::ArrayBytes;
 pub use model::options::{DynamicScale, LossScale, StepOptions};
 pub use model::precision::{Precision, Rounding};
 pub use model::schedule::{Decay, Schedule};
+pub use model::segments::{Restarts, Segment, Segments};
 pub use optimizer::checkpoint::pairs::LoadOptions;
 pub use optimizer::checkpoint::saved::{Checkpoint, SavedTensor, Weights};
 pub use optimizer::checkpoint::schema::Progress;
@@ -106,6 +107,10 @@ mod rows {}
 #[cfg(doctest)]
 #[doc = include_str!("../docs/rules.md")]
 mod rules_page {}
+
+#[cfg(doctest)]
+#[doc = include_str!("../docs/schedules.md")]
+mod schedules {}
 
 #[cfg(doctest)]
 #[doc = include_str!("../README.md")]

@@ -16,6 +16,8 @@ pub const MAX_DIMENSIONS: u64 = 32;
 pub const MAX_NAME_BYTES: u64 = 1024;
 /// Step counts stop here. Later steps still apply, with the schedule and rounding noise of this one.
 pub const MAX_STEPS: u32 = u32::MAX;
+/// Segments in a schedule. Their restarts do not count.
+pub const MAX_SCHEDULE_SEGMENTS: u64 = 32;
 /// Bytes in a [replay case](crate::replay).
 pub const MAX_CASE_BYTES: u64 = 64 << 20;
 /// Steps in a replay case, with repeats.

@@ -83,26 +83,33 @@ class Checkpoint:
         return {kind: array.float() for kind, array in zip(kinds, arrays, strict=True)}
 
     def rate_factor(self) -> float:
-        """What the next step multiplies every rate by. Twin: src/schedule.rs."""
+        """What the next step multiplies every rate by."""
         options = self.manifest.get("options") or {}
-        schedule, scale = options.get("schedule", {}), float(options.get("lr_scale", 1))
-        position = int(self.manifest["progress"].get("schedule_steps", 0))
-        warmup_steps = int(schedule.get("warmup_steps", 0))
-        if position < warmup_steps:
-            return scale * (position + 1) / warmup_steps
-        done = position - warmup_steps
-        match schedule.get("decay", "constant"):
-            case "constant":
-                return scale
-            case {"exponential": {"gamma": gamma}}:
-                return scale * math.pow(gamma, done)
-            case {"linear": {"steps": steps, "end_factor": end}}:
-                left = max(1 - done / steps, 0)
-            case {"cosine": {"steps": steps, "end_factor": end}}:
-                left = (1 + math.cos(math.pi * min(done / steps, 1))) / 2
-            case decay:
-                raise ValueError(f"the decay {decay} is unknown")
-        return scale * float(end + (1 - end) * left)
+        factor = self.manifest.get("schedule_factor")
+        if factor is None:
+            position = int(self.manifest["progress"].get("schedule_steps", 0))
+            factor = _version_1_factor(options.get("schedule", {}), position)
+        return float(options.get("lr_scale", 1) * factor)
+
+
+def _version_1_factor(schedule: Json, position: int) -> float:
+    """Version 1 does not store the schedule's factor, and has no segments."""
+    warmup_steps = int(schedule.get("warmup_steps", 0))
+    if position < warmup_steps:
+        return (position + 1) / warmup_steps
+    done = position - warmup_steps
+    match schedule.get("decay", "constant"):
+        case "constant":
+            return 1
+        case {"exponential": {"gamma": gamma}}:
+            return math.pow(gamma, done)
+        case {"linear": {"steps": steps, "end_factor": end}}:
+            left = max(1 - done / steps, 0)
+        case {"cosine": {"steps": steps, "end_factor": end}}:
+            left = (1 + math.cos(math.pi * min(done / steps, 1))) / 2
+        case decay:
+            raise ValueError(f"the decay {decay} is unknown")
+    return float(end + (1 - end) * left)
 
 
 def read_tensors(path: Path) -> dict[str, Tensor]:

@@ -13,7 +13,7 @@ use crate::optimizer::engine::Setup;
 /// Words in a piece's record, which the shader reads as four vectors.
 const PIECE_WORDS: usize = 16;
 /// The room for the shader's `Settings`. The groups follow, in a binding of their own.
-pub(super) const SETTINGS_BYTES: u64 = ALIGNMENT;
+pub(super) const SETTINGS_BYTES: u64 = 5 * ALIGNMENT;
 
 pub(super) struct Table {
     pub words: Vec<u32>,
@@ -100,7 +100,7 @@ pub(super) fn settings_table(description: &Description, partials: u32) -> Vec<u3
     let float = |value: f64| (value as f32).to_bits();
     let options = &description.options;
     let dynamic = options.dynamic_scale();
-    let mut words = options.schedule.words().to_vec();
+    let mut words = bytemuck::cast_slice(&[options.schedule.table()]).to_vec();
     words.extend([
         partials,
         description.tensors.len() as u32,

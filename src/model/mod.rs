@@ -5,3 +5,4 @@ pub(crate) mod layout;
 pub(crate) mod options;
 pub(crate) mod precision;
 pub(crate) mod schedule;
+pub(crate) mod segments;

@@ -8,7 +8,7 @@ and is written only if PyTorch's own f32 error leaves room within the tolerance.
 import math
 import random
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -43,6 +43,8 @@ class Case:
     changes: dict[int, Json] = field(default_factory=dict)
     rate_factors: dict[int, float] = field(default_factory=dict)
     step_keys: dict[int, Json] = field(default_factory=dict)
+    # PyTorch's scheduler for a `schedule` that has segments.
+    scheduler: Callable[[optim.Optimizer], lr_scheduler.LRScheduler] | None = None
 
 
 class Run:
@@ -56,7 +58,9 @@ class Run:
             self.model[key] = nn.Parameter(self.draw(shape), key not in case.frozen)
         self.optimizers = [self.make_optimizer(key) for key in case.shapes]
         self.schedulers = [
-            make_scheduler(optimizer, self.settings["schedule"])
+            case.scheduler(optimizer)
+            if case.scheduler
+            else make_scheduler(optimizer, self.settings["schedule"])
             for optimizer in self.optimizers
             if "schedule" in self.settings
         ]
@@ -371,6 +375,21 @@ def training_cases() -> Iterable[tuple[str, Case]]:
         yield f"schedule-{name}", Case(about, ADAMW, settings, steps=11)
     settings = {"schedule": COSINE | {"warmup_steps": 0}}
     yield "schedule-no-warmup", Case("Decay starts at the full rate.", SGD, settings)
+    cosine = {"cosine": {"steps": 2, "from": 1, "to": 0.1}}
+    restarts = {"segments": [cosine], "restarts": {"stretch": 2}}
+    case = Case(
+        "CosineAnnealingWarmRestarts, with a skipped step where a cycle would start.",
+        SGD,
+        {"schedule": restarts, "skip_non_finite": True},
+        steps=11,
+        poison={2: math.inf},
+        scheduler=lambda x: lr_scheduler.CosineAnnealingWarmRestarts(x, 2, 2, 0.02),
+    )
+    yield "schedule-restarts", case
+    stages = [{"constant": {"steps": 2, "factor": x}} for x in (1, 0.5, 0.25)]
+    case = Case("MultiStepLR.", ADAMW, {"schedule": {"segments": stages}}, steps=8)
+    case.scheduler = lambda x: lr_scheduler.MultiStepLR(x, [2, 4], 0.5)
+    yield "schedule-multi-step", case
 
 
 def row_cases() -> Iterable[tuple[str, Case]]:

@@ -90,6 +90,9 @@ def test_the_rate_is_the_one_of_fusesteps_next_step(decay, path):
     resume(path, case)
     for _ in range(9):
         [group] = to_torch(path)["optimizer"]["param_groups"]
+        as_in_version_1 = Checkpoint.read(path)
+        del as_in_version_1.manifest["schedule_factor"]
+        assert group["lr"] == pytest.approx(0.1 * as_in_version_1.rate_factor())
         assert group["lr"] == pytest.approx(resume(path, case)["report"]["lr"])
         assert group["initial_lr"] == 0.1
 

@@ -1,4 +1,4 @@
-"""A run of Hugging Face's Trainer moves to fusestep and back by the commands alone."""
+"""A run of Hugging Face's Trainer moves to fusestep in its warm-up, and back in its decay."""
 
 import json
 
@@ -10,7 +10,7 @@ from convert_checkpoint import main
 from safetensors.torch import load_file
 from support import case_tensors, fusestep, resume
 
-STEPS, WARMUP, LEAVES, RETURNS = 15, 3, 5, 10
+STEPS, WARMUP, LEAVES, RETURNS = 15, 7, 5, 10
 RATE, DECAY = 0.01, 0.1
 SCALER = {"init_scale": 256.0, "growth_interval": 3}
 
@@ -95,10 +95,13 @@ def test_a_detour_ends_as_the_unbroken_run(
     tensors = case_tensors(grads[0])
     for tensor in (x for x in tensors if len(x["shape"]) == 1):
         tensor["options"] = {"weight_decay": 0}
-    cosine = {"cosine": {"steps": STEPS - WARMUP, "end_factor": 0}}
+    segments = [
+        {"linear": {"steps": WARMUP, "from": 0, "to": 1}},
+        {"cosine": {"steps": STEPS - WARMUP, "from": 1, "to": 0}},
+    ]
     case = {
         "optimizer": {"rule": "adamw", "lr": RATE, "weight_decay": DECAY},
-        "schedule": {"warmup_steps": WARMUP, "decay": cosine},
+        "schedule": {"segments": segments},
         "max_grad_norm": 0.1,
         "loss_scale": SCALER,
         "tensors": tensors,

@@ -17,6 +17,7 @@ mod replay;
 mod rows;
 mod rules;
 mod runs;
+mod schedules;
 mod support;
 mod training;
 mod verification;

@@ -5,15 +5,15 @@ use crate::validate::verify::checks;
 
 /// Text in a shader, what replaces it, and part of the name of a check that must then fail. Trying
 /// every check would find that one too, only later.
-const FAULTS: [(&str, &str, &str); 24] = [
+const FAULTS: [(&str, &str, &str); 28] = [
     // The rules and the numbers of a step.
     ("sqrt(square) + options.eps * root2", "sqrt(square) + options.eps", "adam(eps"),
     ("x.third = max(x.third, x.second);", "x.third = x.second;", "amsgrad"),
-    (
-        "exp(max(f32(done) * schedule.value",
-        "exp(max(f32(applied_steps) * schedule.value",
-        "exponential",
-    ),
+    ("decayed(segment.parameter, done)", "decayed(segment.parameter, done + 1.0)", "exponential"),
+    ("first_step <= step", "first_step < step", "segments"),
+    ("sqrt(distances.y)", "sqrt(distances.x)", "segments"),
+    ("within % scale, scale)", "0u, scale)", "stretched restarts"),
+    ("min(within / cycle_steps, last_cycle)", "within / cycle_steps", "+restarts"),
     // The norm.
     ("shift_down(vec4(totals.squares), 2u * SHRINK).x", "0.0", "mixed"),
     ("add_totals(c, d)", "c", "1100"),

@@ -9,6 +9,7 @@ use crate::gpu::backend::{STEP_WORDS, step_offset};
 use crate::gpu::shader::Shader;
 use crate::gpu::table::{SETTINGS_BYTES, settings_table};
 use crate::gpu::variant::{Recipe, Rows, Variant};
+use crate::model::segments::{ScheduleTable, SegmentRecord};
 use crate::step::status::Status;
 use crate::*;
 
@@ -121,12 +122,28 @@ impl Layout {
     }
 }
 
+macro_rules! offsets {
+    ($host:ty: $($field:ident),*) => {
+        [$((stringify!($field).to_owned(), offset_of!($host, $field))),*]
+    };
+}
+
+#[test]
+fn the_schedule_is_laid_out_as_on_the_host() {
+    let module = parse(Shader::Prepare);
+    let [segment, schedule] = ["Segment", "Schedule"].map(|name| Layout::of(&module, name));
+    let host = offsets!(SegmentRecord: first_step, steps, curve, start, end, parameter, padding);
+    assert_eq!((segment.size, segment.members), (size_of::<SegmentRecord>(), host.into()));
+    let host = offsets!(ScheduleTable:
+        warmup_steps, segment_count, cycle_start, cycle_steps, cycles, stretch, log_gamma, padding,
+        segments
+    );
+    assert_eq!((schedule.size, schedule.members), (size_of::<ScheduleTable>(), host.into()));
+}
+
 #[test]
 fn the_control_buffer_is_laid_out_as_on_the_host() {
-    macro_rules! offsets {
-        ($($field:ident),*) => { [$((stringify!($field).to_owned(), offset_of!(Status, $field))),*] };
-    }
-    let host = offsets!(
+    let host = offsets!(Status:
         loss_scale,
         good_steps,
         applied_steps,
@@ -202,8 +219,7 @@ fn the_settings_are_laid_out_as_on_the_host() {
         (settings.offset("growth_interval"), 11),
         (settings.offset("seed"), 12),
         (in_schedule + schedule.offset("warmup_steps"), 13),
-        (in_schedule + schedule.offset("decay_steps"), 14),
-        (in_schedule + schedule.offset("value"), 0.375_f32.to_bits()),
+        (in_schedule + schedule.offset("cycle_steps"), 14),
         (in_group + group.offset("lr"), 10_f32.to_bits()),
         (in_group + group.offset("sign"), (-1_f32).to_bits()),
         (in_group + group.offset("log_betas"), (-std::f32::consts::LN_2).to_bits()),

@@ -46,10 +46,12 @@ impl<B: Backend> Optimizer<B> {
             frozen,
         };
         let group = |&group| SavedGroup { group, initial_lr: None };
+        let progress = Progress::new(&self.backend.read_status().await?, &description.options);
         let manifest = Manifest {
             version: VERSION,
             options: Some(description.options),
-            progress: Progress::new(&self.backend.read_status().await?, &description.options),
+            progress,
+            schedule_factor: Some(description.options.schedule.factor(progress.schedule_steps)),
             groups: description.groups.iter().map(group).collect(),
             tensors: description.tensors.iter().zip(frozen).map(member).collect(),
             scaler: None,

@@ -142,7 +142,7 @@ impl<'a> Checkpoint<'a> {
     /// Reads all but the large arrays, and so cannot yet tell whether the checksum holds.
     pub(super) fn unverified(source: impl Source + 'a) -> Result<Self> {
         let mut container = Container::new(Box::new(source))?;
-        let Manifest { version, options, progress, groups, tensors, scaler, origin } =
+        let Manifest { version, options, progress, groups, tensors, scaler, origin, .. } =
             Manifest::read(&mut container)?;
         let checksum = container.read_word(&Entry::checksum())?;
         if groups.is_empty() {

@@ -22,6 +22,9 @@ pub(super) struct Manifest {
     /// A checkpoint that comes from PyTorch has none.
     pub options: Option<StepOptions>,
     pub progress: Progress,
+    /// The schedule's factor for the next step, so that other programs need not work it out.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub schedule_factor: Option<f64>,
     pub groups: Vec<SavedGroup>,
     pub tensors: Vec<Member>,
     /// The options of a converted run's `GradScaler`.

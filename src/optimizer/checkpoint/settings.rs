@@ -133,7 +133,11 @@ fn saved_position(
     let (position, wanted) = (checkpoint.progress.schedule_steps, own.options.schedule);
     if new.options.schedule != saved.schedule {
         check_running(wanted, position)?;
-    } else if wanted != saved.schedule && wanted != Schedule::default() {
+    } else if wanted != saved.schedule
+        && wanted != Schedule::default()
+        // The program's own schedule took this form when a converted run was loaded.
+        && wanted.with_warmup_from_zero() != Some(saved.schedule)
+    {
         let problem = format_args!(
             "would be replaced by the saved one, which is over at step {position}; load with `keep_options` to go on with yours, or with `restart_schedule` to start yours afresh"
         );
@@ -158,7 +162,7 @@ impl ImportedRate {
 }
 
 /// The position in the schedule, for a converted file. Unless the options are kept, this also sets
-/// the rates of `new`, so that its next step has the rate that the other program's would have had.
+/// the rates and the warm-up of `new`, so that it goes on as the other program would have.
 fn imported_position(
     own: &Description,
     new: &mut Description,
@@ -172,18 +176,21 @@ fn imported_position(
         ImportedRate { group: pair.tensor.group.0, next, base }
     };
     let rates: Vec<_> = pairs.iter().map(rate).collect();
-    let StepOptions { schedule, lr_scale, .. } = own.options;
-    let factor = |position| lr_scale * schedule.factor(position);
-    let agrees = |position| rates.iter().all(|rate| rate.follows_from(factor(position)));
-
-    let mut position = if how.restart_schedule { 0 } else { checkpoint.progress.schedule_steps };
-    // A warm-up that starts from zero, as in `transformers`, is one step behind ours.
-    if (1..schedule.warmup_steps).contains(&position) && !agrees(position) && agrees(position - 1) {
-        position -= 1;
+    let StepOptions { mut schedule, lr_scale, .. } = own.options;
+    let position = if how.restart_schedule { 0 } else { checkpoint.progress.schedule_steps };
+    let agrees = |schedule: &Schedule| {
+        rates.iter().all(|rate| rate.follows_from(lr_scale * schedule.factor(position)))
+    };
+    // The warm-up of `transformers` starts from zero, and so is one step behind `warmup_steps`.
+    // If the rates show that the run is in such a warm-up, it goes on with it.
+    if !(how.keep_options || how.restart_schedule || agrees(&schedule)) {
+        schedule = schedule.with_warmup_from_zero().filter(agrees).unwrap_or(schedule);
+        new.options.schedule = schedule;
     }
+    let factor = |position| lr_scale * schedule.factor(position);
     // A finished run agrees with any schedule that is at zero, but its own has only just ended.
-    let was_at_zero = position > 0 && factor(position - 1) == 0.0;
-    if was_at_zero || (how.keep_options && !agrees(position)) {
+    let was_at_zero = position > 0 && factor(position - 1) == 0.0 && factor(position) == 0.0;
+    if was_at_zero || (how.keep_options && !agrees(&schedule)) {
         check_running(schedule, position)?;
     }
     if how.keep_options {
@@ -196,7 +203,7 @@ fn imported_position(
             lr = next / factor;
             // A rate of zero would stay so, and a warm-up would climb to another rate than meant.
             let climbs_elsewhere =
-                position < schedule.warmup_steps && (lr / base - 1.0).abs() > 0.01;
+                schedule.is_warming_up(position) && (lr / base - 1.0).abs() > 0.01;
             let is_usable = factor > 0.0 && !rate.follows_from(0.0) && !climbs_elsewhere;
             let problem = format_args!(
                 "is {next:e} for the converted run's next step, from a base of {base:e}, and this optimizer's schedule cannot go on from there with its factor of {factor} at step {position}; give it the run's schedule, or load with `restart_schedule` or `keep_options`"

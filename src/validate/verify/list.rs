@@ -9,6 +9,7 @@ use crate::model::description::Group;
 use crate::model::options::{DynamicScale, LossScale, StepOptions};
 use crate::model::precision::{Precision, Rounding};
 use crate::model::schedule::{Decay, Schedule};
+use crate::model::segments::{Restarts, Segment};
 use crate::rules::adam::AdamW;
 use crate::rules::momentum::Momentum;
 use crate::rules::table::Rule;
@@ -66,7 +67,7 @@ fn adamw(precision: Precision) -> Check {
 /// Each rule in each of its [variants](Rule::variants), with every feature, and in every format
 /// that it supports. Then extreme gradients, and every way in which tensors reach a kernel.
 pub fn checks() -> Vec<Check> {
-    [rules(), norms(), bindings(), shapes()].concat()
+    [rules(), norms(), schedules(), bindings(), shapes()].concat()
 }
 
 fn rules() -> Vec<Check> {
@@ -110,6 +111,30 @@ fn norms() -> Vec<Check> {
         Check { options: scheduled(Decay::Exponential { gamma: 0.9 }), ..clipped(Format::F32) },
         Check { tensors: Tensors::Thousand, steps: 4, options: clipping(), ..brisk },
     ]
+}
+
+/// Every curve, and both ways to find a step's cycle. Each schedule ends within its check.
+fn schedules() -> Vec<Check> {
+    let curves = [
+        Segment::Linear { steps: 2, from: 0.0, to: 1.0 },
+        Segment::Constant { steps: 2, factor: 0.9 },
+        Segment::Cosine { steps: 3, from: 1.0, to: 0.5 },
+        Segment::Sqrt { steps: 3, from: 0.4, to: 1.5 },
+        Segment::Polynomial { steps: 3, from: 1.0, to: 0.5, power: 2.5 },
+        Segment::Exponential { steps: 2, from: 1.0, gamma: 0.7 },
+        Segment::InverseSqrt { steps: 3, from: 1.2, timescale: 2 },
+    ];
+    let restarts = Restarts { first_segment: 1, cycles: 3, stretch: 1, gamma: 0.9 };
+    let schedules = [
+        Schedule::from_segments(&curves),
+        Schedule::with_restarts(&curves[..3], restarts),
+        Schedule::with_restarts(&curves[..3], Restarts { cycles: 2, stretch: 2, ..restarts }),
+    ];
+    let check = |schedule| Check {
+        options: StepOptions { schedule, ..StepOptions::default() },
+        ..plain(Momentum::default(), F32)
+    };
+    schedules.map(|schedule| check(schedule.expect("these segments are valid"))).into()
 }
 
 fn bindings() -> Vec<Check> {

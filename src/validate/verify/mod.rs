@@ -133,6 +133,11 @@ impl Check {
             (_, Some(LossScale::Fixed(scale)), _) => Some(format!("loss scale {scale:e}")),
             (.., Decay::Linear { .. }) => Some("linear decay".into()),
             (.., Decay::Exponential { .. }) => Some("exponential decay".into()),
+            (.., Decay::Segments(segments)) => Some(match segments.restarts() {
+                None => "segments".into(),
+                Some(restarts) if restarts.stretch == 1 => "restarts".into(),
+                Some(_) => "stretched restarts".into(),
+            }),
             _ => options.max_grad_norm.map(|_| "clip".into()),
         };
         let words = [

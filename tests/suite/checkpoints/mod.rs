@@ -4,7 +4,7 @@
 mod command;
 mod converting;
 mod damage;
-mod editing;
+pub mod editing;
 mod files;
 mod options;
 mod resuming;

@@ -179,23 +179,54 @@ on_both! {
                 assert_next_rate(&mut optimizer, rate(16));
                 assert_next_rate(&mut optimizer, second);
             }
-            // This warm-up started from zero, and must still end at the full rate.
-            let mut optimizer = loaded(new(sgd(same)), &converted(2, LR / 2.0, initial));
-            for factor in [0.5, 0.75, 1.0] {
-                assert_next_rate(&mut optimizer, factor * LR);
+        }
+    }
+
+    fn a_converted_warm_up_from_zero_is_followed_exactly(new) {
+        let linear = scheduled(4, Decay::Linear { steps: 2, end_factor: 0.0 });
+        let segments = [
+            Segment::Linear { steps: 4, from: 0.0, to: 1.0 },
+            Segment::Linear { steps: 2, from: 1.0, to: 0.0 },
+        ];
+        let from_zero = scheduled(0, Schedule::from_segments(&segments).unwrap().decay);
+        let one_step = [Segment::Linear { steps: 1, from: 0.0, to: 1.0 }];
+        let falling = [0.0, 0.25, 0.5, 0.75, 1.0, 0.5, 0.0, 0.0];
+        for (own, factors) in [
+            (linear, falling),
+            (from_zero, falling),
+            (scheduled(4, Decay::Constant), [0.0, 0.25, 0.5, 0.75, 1.0, 1.0, 1.0, 1.0]),
+            (scheduled(0, Schedule::from_segments(&one_step).unwrap().decay), [0.0, 1.0, 1.0, 1.0, 1.0, 1.0, 1.0, 1.0]),
+        ] {
+            for (moved, initial) in (0..5).flat_map(|moved| [(moved, Some(LR)), (moved, None)]) {
+                let mut bytes = converted(moved as u32, LR * factors[moved], initial);
+                // The same program also resumes from its own checkpoint after every step.
+                for factor in &factors[moved..] {
+                    let mut optimizer = loaded(new(sgd(own)), &bytes);
+                    assert_next_rate(&mut optimizer, factor * LR);
+                    bytes = saved(&optimizer);
+                }
             }
+        }
+        // With its own options kept, the program has its own warm-up, and decays on time.
+        let mut optimizer = new(sgd(linear)).unwrap();
+        load_with(&mut optimizer, &converted(2, LR / 2.0, Some(LR)), keep()).unwrap();
+        for factor in [0.75, 1.0, 1.0, 0.5, 0.0] {
+            assert_next_rate(&mut optimizer, factor * LR);
         }
     }
 
     fn a_converted_rate_that_cannot_go_on_is_refused(new) {
+        let slow_rise = Segment::Linear { steps: 1000, from: 0.0, to: 1.0 };
+        let slow_rise = Schedule::from_segments(&[slow_rise]).unwrap();
         for initial in [Some(LR), None] {
             for (steps, next, own) in [
                 (0, 0.0, StepOptions::default()),
-                (0, 0.0, cosine(4, 16)),
+                (2, 0.0, cosine(4, 16)),
                 (10, 0.0, StepOptions::default()),
                 (10, 0.0, cosine(0, 5)),
                 (10, LR / 2.0, cosine(0, 5)),
                 (10, LR, cosine(1000, 1000)),
+                (10, LR, StepOptions { schedule: slow_rise, ..StepOptions::default() }),
             ] {
                 let (mut optimizer, bytes) = (new(sgd(own)).unwrap(), converted(steps, next, initial));
                 refused(&mut optimizer, &bytes, "`restart_schedule`");
