@@ -74,6 +74,6 @@ pub trait Engine {
     ) -> impl Future<Output = Result<()>>;
 }
 
-/// Where an [`Optimizer`] runs: [`OnGpu`](crate::OnGpu) or [`OnCpu`](crate::OnCpu). Use it as a
-/// bound in code that serves both.
+/// Where an [`Optimizer`](crate::Optimizer) runs: [`OnGpu`](crate::OnGpu) or
+/// [`OnCpu`](crate::OnCpu). Use it as a bound in code that serves both.
 pub trait Backend: Engine {}
