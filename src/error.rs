@@ -115,9 +115,15 @@ pub enum Error {
         /// How the two differ, and how to mend it.
         problem: String,
     },
+    /// A file of weights, or an index of shards, that is damaged or holds what cannot be read.
+    #[error("unusable weights file: {0}")]
+    InvalidWeightsFile(String),
+    /// A sound file of weights whose names, shapes or values do not suit the optimizer.
+    #[error("cannot load the weights: {0}")]
+    WeightsMismatch(String),
     /// A file was rewritten or became unreadable in the middle of a load, after it had passed
-    /// every check. The optimizer refuses to step or save until a load succeeds.
-    #[error("the optimizer holds only part of a checkpoint, and needs a whole load: {0}")]
+    /// every check. The optimizer refuses to step or save until it loads a checkpoint.
+    #[error("the optimizer holds only part of a file; load a checkpoint, or make a new one: {0}")]
     HalfLoaded(String),
     /// A replay case that cannot be used.
     #[error("unusable case: {0}")]

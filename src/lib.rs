@@ -23,6 +23,7 @@
 //! | store fewer bytes | [`Precision`] |
 //! | step only some rows | [`GpuOptimizer::bind_mask`], [`GpuOptimizer::resize_rows`] |
 //! | save and resume | [`Checkpoint`] |
+//! | start from a `model.safetensors`, and export one | [`WeightsFile`], [`ExportOptions`] |
 //! | check results | [`compare()`], [`verify`] |
 //!
 //! The manual is in the repository's `docs` folder.
@@ -37,6 +38,8 @@ pub mod limits;
 mod math;
 
 mod formats;
+
+mod files;
 
 mod rules;
 
@@ -72,6 +75,9 @@ pub use optimizer::checkpoint::schema::Progress;
 pub use optimizer::engine::Backend;
 pub use optimizer::handle::{FRESH_ROW, Optimizer};
 pub use optimizer::transfer::write::{State, TensorIds};
+pub use optimizer::unmatched::Unmatched;
+pub use optimizer::weights_file::export::ExportOptions;
+pub use optimizer::weights_file::file::{StoredTensor, WeightsFile};
 pub use rules::declaration::Values;
 pub use rules::table::*;
 pub use step::status::Report;
@@ -111,6 +117,10 @@ mod rules_page {}
 #[cfg(doctest)]
 #[doc = include_str!("../docs/schedules.md")]
 mod schedules {}
+
+#[cfg(doctest)]
+#[doc = include_str!("../docs/weights.md")]
+mod weights {}
 
 #[cfg(doctest)]
 #[doc = include_str!("../README.md")]

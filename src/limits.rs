@@ -24,7 +24,8 @@ pub const MAX_CASE_BYTES: u64 = 64 << 20;
 pub const MAX_CASE_STEPS: u64 = 1_000_000;
 /// A replay case's steps times its elements, where each tensor adds 1024 elements.
 pub const MAX_CASE_WORK: u64 = 1 << 32;
-/// Bytes in a checkpoint's header, which is the most that safetensors allows, and in its manifest.
+/// Bytes in a safetensors file's header, which is the most that the format allows. A checkpoint's
+/// manifest and an index of shards get the same.
 pub const MAX_CHECKPOINT_HEADER_BYTES: u64 = 100_000_000;
 
 pub(crate) fn check(size: u64, limit: u64, what: impl FnOnce() -> String) -> Result<()> {

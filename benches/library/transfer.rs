@@ -1,6 +1,8 @@
 //! Everything around the steps: starting up, and moving data in and out.
 
-use fusestep::{AdamW, Backend, Description, Group, Precision, Storage, Tensor, TensorId};
+use fusestep::{
+    AdamW, Backend, Description, ExportOptions, Group, Precision, Storage, Tensor, TensorId,
+};
 
 use crate::support::{LARGE, MANY, New, Suite, describe, ids, random, started, step, timed};
 
@@ -66,6 +68,18 @@ pub fn copies<B: Backend>(suite: &mut Suite, new: New<B>) {
         });
         suite.add(&name("load"), saved, |(optimizer, path, _)| {
             timed(|| optimizer.load(path).and_then(|()| optimizer.wait()).unwrap())
+        });
+
+        let exported = || {
+            let (optimizer, folder) = (set_up().1, tempfile::tempdir().unwrap());
+            optimizer.export_weights(&folder, ExportOptions::default()).unwrap();
+            (optimizer, folder)
+        };
+        suite.add(&name("export weights"), exported, |(optimizer, folder)| {
+            timed(|| optimizer.export_weights(folder, ExportOptions::default()).unwrap())
+        });
+        suite.add(&name("load weights"), exported, |(optimizer, folder)| {
+            timed(|| optimizer.load_weights(folder).and_then(|()| optimizer.wait()).unwrap())
         });
     }
 }

@@ -94,6 +94,16 @@ impl Format {
         });
     }
 
+    /// Copies nothing if the bytes are aligned f32s already.
+    pub(crate) fn decoded(self, bytes: &[u8]) -> std::borrow::Cow<'_, [f32]> {
+        if let (Self::F32, Ok(values)) = (self, bytemuck::try_cast_slice(bytes)) {
+            return values.into();
+        }
+        let mut values = vec![0.0; bytes.len() / self.size()];
+        self.decode(bytes, &mut values);
+        values.into()
+    }
+
     /// The largest finite value.
     pub(crate) fn max(self) -> f32 {
         match self {

@@ -6,10 +6,9 @@ use std::fmt;
 use bytemuck::{Pod, Zeroable};
 use serde::{Deserialize, Serialize};
 
-use crate::check;
 use crate::check::Checked;
 use crate::error::Result;
-use crate::limits;
+use crate::{check, limits};
 
 const CAPACITY: usize = limits::MAX_SCHEDULE_SEGMENTS as usize;
 /// A decay that has no end counts as over once it is down to this share.

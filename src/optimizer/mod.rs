@@ -6,3 +6,5 @@ pub(crate) mod engine;
 pub(crate) mod handle;
 pub(crate) mod memory;
 pub(crate) mod transfer;
+pub(crate) mod unmatched;
+pub(crate) mod weights_file;

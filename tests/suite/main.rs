@@ -21,3 +21,4 @@ mod schedules;
 mod support;
 mod training;
 mod verification;
+mod weights;

@@ -2,8 +2,8 @@
 
 use anyhow::{Result, ensure};
 use fusestep::{
-    BufferRange, Checkpoint, Description, FRESH_ROW, Gpu, GpuOptimizer, LoadOptions, PendingReport,
-    Precision, Report, Sgd, Tensor, Weights, wgpu,
+    BufferRange, Checkpoint, Description, ExportOptions, FRESH_ROW, Gpu, GpuOptimizer, LoadOptions,
+    PendingReport, Precision, Report, Sgd, Tensor, Weights, WeightsFile, wgpu,
 };
 
 use crate::pair::Pair;
@@ -46,6 +46,19 @@ pub async fn checkpoint(gpu: &Gpu, precision: Precision) -> Result<String> {
     let same = saved(&resumed.optimizer).await? == saved(&unbroken.optimizer).await?;
     ensure!(same, "the resumed run differs from the unbroken one");
     Ok(format!("resumes exactly; {}", resumed.judge().await?))
+}
+
+/// Weights that are exported and loaded into a new optimizer must come back the same.
+pub async fn weights(gpu: &Gpu) -> Result<String> {
+    let mut pair = Pair::new(gpu, Precision::BF16).await?;
+    pair.steps(3)?;
+    let mut bytes = Vec::new();
+    pair.optimizer.export_weights_to_async(&mut bytes, ExportOptions::default()).await?;
+    let mut fresh = GpuOptimizer::new_async(gpu, pair.optimizer.description().clone()).await?;
+    fresh.load_weights_from(&WeightsFile::from_bytes(&bytes)?)?;
+    let expected = pair.optimizer.read_weights_async(pair.matrix).await?;
+    ensure!(fresh.read_weights_async(pair.matrix).await? == expected, "the weights have changed");
+    Ok(format!("{} bytes come back the same", bytes.len()))
 }
 
 async fn saved(optimizer: &GpuOptimizer) -> Result<Vec<u8>> {
@@ -124,6 +137,7 @@ pub async fn blocking(gpu: &Gpu) -> Result<String> {
         ("compare", fusestep::compare(optimizer, reference).err()),
         ("save_to", optimizer.save_to(Vec::new(), Weights::Owned).err()),
         ("load_from", optimizer.load_from(&start, LoadOptions::default()).err()),
+        ("export_weights_to", optimizer.export_weights_to(Vec::new(), Default::default()).err()),
         ("resize_rows", optimizer.resize_rows(&[*matrix], &upload(gpu, &[0])).err()),
     ];
     for (call, error) in &outcomes {

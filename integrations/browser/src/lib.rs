@@ -59,6 +59,7 @@ impl Device {
             let name = format!("growing and pruning rows: {precision}");
             table.row(&name, calls::resize(gpu, precision)).await?;
         }
+        table.row("exporting and loading weights", calls::weights(gpu)).await?;
         table.row("a frozen tensor with an average", calls::frozen(gpu)).await?;
         table.row("recorded steps and reports", calls::record(gpu)).await?;
         table.row("many steps and a large upload without waiting", calls::backlog(gpu)).await?;

@@ -6,26 +6,18 @@ use std::ops::Range;
 use crc32fast::Hasher;
 use rustc_hash::FxHashMap;
 use safetensors::Dtype;
-use safetensors::tensor::{Metadata, TensorInfo};
 
-use super::source::Source;
 use crate::error::{Error, Result};
-use crate::limits;
+use crate::files::header::{Entry, Header};
+use crate::files::source::Source;
 
 pub(super) const VERSION: u32 = 2;
 const VERSION_KEY: &str = "fusestep_checkpoint";
-const LENGTH_BYTES: usize = 8;
 /// Small enough to be still in the cache when it is written, after being summed.
 const CHUNK: usize = 256 << 10;
 
 pub(super) fn invalid(problem: impl ToString) -> Error {
     Error::InvalidCheckpoint(problem.to_string())
-}
-
-pub(super) fn check_text_size(what: &str, bytes: u64) -> Result<()> {
-    limits::check(bytes, limits::MAX_CHECKPOINT_HEADER_BYTES, || {
-        format!("a checkpoint {what} of {bytes} bytes")
-    })
 }
 
 pub(super) fn check_version(version: u32) -> Result<()> {
@@ -36,40 +28,15 @@ pub(super) fn check_version(version: u32) -> Result<()> {
     }
 }
 
-/// An array's line in the header.
-#[derive(Clone, Debug, PartialEq)]
-pub(super) struct Entry {
-    pub key: String,
-    pub dtype: Dtype,
-    pub shape: Vec<usize>,
-}
-
 impl Entry {
     pub fn checksum() -> Self {
         Self { key: "checksum".into(), dtype: Dtype::U8, shape: vec![size_of::<u32>()] }
-    }
-
-    fn bytes(&self) -> usize {
-        self.shape.iter().fold(self.dtype.bitsize() / 8, |bytes, &size| bytes.saturating_mul(size))
     }
 }
 
 /// The start of a file that holds `entries` in this order.
 pub(super) fn header(version: u32, entries: impl Iterator<Item = Entry>) -> Result<Vec<u8>> {
-    let mut end = 0_usize;
-    let place = |entry: Entry| {
-        let start = end;
-        end = start.saturating_add(entry.bytes());
-        let Entry { key, dtype, shape } = entry;
-        (key, TensorInfo { dtype, shape, data_offsets: (start, end) })
-    };
-    let placed = entries.map(place).collect();
-    let version = [(VERSION_KEY.into(), version.to_string())].into();
-    let metadata = Metadata::new(Some(version), placed).map_err(invalid)?;
-    let mut text = serde_json::to_vec(&metadata).map_err(invalid)?;
-    text.resize(text.len().next_multiple_of(LENGTH_BYTES), b' ');
-    check_text_size("header", text.len() as u64)?;
-    Ok([&(text.len() as u64).to_le_bytes(), &text[..]].concat())
+    Header::write((VERSION_KEY, &version.to_string()), entries, invalid)
 }
 
 /// The checksum of arrays, each given with the CRC of its bytes. It does not depend on their
@@ -102,7 +69,7 @@ impl<W: Write> Writer<W> {
     pub fn write(&mut self, mut bytes: &[u8]) -> Result<()> {
         while !bytes.is_empty() {
             if self.left == 0 {
-                self.left = self.entries[self.sums.len()].bytes();
+                self.left = self.entries[self.sums.len()].bytes() as usize;
                 self.sums.push(Hasher::new());
             }
             let chunk;
@@ -147,45 +114,15 @@ pub(super) struct Container<'a> {
 
 impl<'a> Container<'a> {
     pub fn new(source: Box<dyn Source + 'a>) -> Result<Self> {
-        let (size, mut buffer) = (source.size(), Vec::new());
-        let truncated = |needed: u64| {
-            invalid(format_args!("it is truncated: {size} of at least {needed} bytes"))
-        };
-        let start = source.read(0..size.min(LENGTH_BYTES as u64 + 1), &mut buffer)?;
-        let (&length, rest) = start.split_first_chunk().ok_or_else(|| truncated(8))?;
-        if rest.first().is_some_and(|&first| first != b'{') {
-            return Err(invalid("it is not a safetensors file"));
-        }
-        let length = u64::from_le_bytes(length);
-        check_text_size("header", length)?;
-        let body = LENGTH_BYTES as u64 + length;
-        if size < body {
-            return Err(truncated(body));
-        }
-        let header = source.read(0..body, &mut buffer)?;
+        let header = Header::read(&*source, invalid)?;
         let mut header_sum = Hasher::new();
-        header_sum.update(header);
-        let metadata: Metadata = serde_json::from_slice(&header[LENGTH_BYTES..])
-            .map_err(|error| invalid(format_args!("its header is corrupted: {error}")))?;
+        header_sum.update(&header.bytes);
         // Programs that save a file again often drop the metadata, so it may be missing.
-        if let Some(text) = metadata.metadata().as_ref().and_then(|map| map.get(VERSION_KEY)) {
+        if let Some(text) = header.metadata.get(VERSION_KEY) {
             check_version(text.parse().map_err(|_| invalid(format!("its version is {text:?}")))?)?;
         }
-
-        let expected = (metadata.data_len() as u64).saturating_add(body);
-        match size.checked_sub(expected) {
-            None => return Err(truncated(expected)),
-            Some(0) => {}
-            Some(extra) => return Err(invalid(format_args!("{extra} bytes follow its end"))),
-        }
-        let place = |(key, info): (String, &TensorInfo)| Placed {
-            entry: Entry { key, dtype: info.dtype, shape: info.shape.clone() },
-            bytes: body + info.data_offsets.0 as u64..body + info.data_offsets.1 as u64,
-            sum: Hasher::new(),
-            found: false,
-        };
-        let mut arrays: Vec<_> = metadata.tensors().into_iter().map(place).collect();
-        arrays.sort_unstable_by_key(|array| array.bytes.start);
+        let place = |(entry, bytes)| Placed { entry, bytes, sum: Hasher::new(), found: false };
+        let arrays: Vec<_> = header.arrays.into_iter().map(place).collect();
         let slots = arrays.iter().map(|array| array.entry.key.clone()).zip(0..).collect();
         Ok(Self { source, header_sum, arrays, slots })
     }

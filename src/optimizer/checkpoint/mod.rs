@@ -6,13 +6,10 @@ mod file;
 pub(crate) mod load;
 pub(crate) mod pairs;
 pub(crate) mod pieces;
-#[cfg(not(target_family = "wasm"))]
-mod replace;
 pub(crate) mod save;
 pub(crate) mod saved;
 pub(crate) mod schema;
 pub(crate) mod settings;
-pub(crate) mod source;
 #[cfg(test)]
 pub(crate) mod tests;
 pub(crate) mod version_1;

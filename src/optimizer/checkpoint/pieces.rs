@@ -9,10 +9,12 @@ use std::ops::Range;
 use crc32fast::Hasher;
 use rayon::prelude::*;
 
-use super::container::{Entry, invalid};
+use super::container::invalid;
 use super::saved::{Checkpoint, SavedTensor};
 use super::{container, version_1};
-use crate::error::{Error, Result};
+use crate::error::Result;
+use crate::files::header::Entry;
+use crate::files::source::changed;
 use crate::formats::blocks;
 use crate::formats::blocks::Moments;
 use crate::formats::format::Format;
@@ -104,11 +106,6 @@ impl<'a> Piece<'a> {
     }
 }
 
-pub(super) fn changed() -> Error {
-    let cause = std::io::Error::other("the file has changed since it was opened; open it again");
-    Error::Io { what: "read the checkpoint".into(), cause }
-}
-
 impl Checkpoint<'_> {
     fn piece<'a>(&'a self, index: usize, buffers: &'a mut Buffers) -> Result<Piece<'a>> {
         let (extent, source) = (&self.extents[index], &self.container.source);
@@ -121,7 +118,9 @@ impl Checkpoint<'_> {
             piece.bytes[array] = source.read(range, buffer)?;
         }
         match self.piece_sums.get() {
-            Some(sums) if source.can_change() && sums[index].0 != piece.sums().0 => Err(changed()),
+            Some(sums) if source.can_change() && sums[index].0 != piece.sums().0 => {
+                Err(changed("read the checkpoint".into()))
+            }
             _ => Ok(piece),
         }
     }

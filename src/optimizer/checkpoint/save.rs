@@ -3,10 +3,11 @@
 use std::cmp::Reverse;
 use std::io::Write;
 
-use super::container::{Entry, VERSION, Writer, check_text_size, invalid};
+use super::container::{VERSION, Writer, invalid};
 use super::saved::Weights;
 use super::schema::{Manifest, Member, Progress, SavedGroup};
 use crate::error::Result;
+use crate::files::header::{Entry, check_text_size};
 use crate::model::description::Tensor;
 use crate::model::layout::Array;
 use crate::optimizer::blocking::block_on;

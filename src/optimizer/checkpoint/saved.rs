@@ -2,13 +2,14 @@
 
 use std::sync::OnceLock;
 
-use super::container::{Container, Entry, invalid};
+use super::container::{Container, invalid};
 use super::pieces;
 use super::pieces::{Extent, floats};
 use super::schema::{Manifest, Progress};
-use super::source::{InMemory, Source};
 use crate::check;
 use crate::error::{Error, Result};
+use crate::files::header::Entry;
+use crate::files::source::{InMemory, Source};
 use crate::formats::format::Format;
 use crate::formats::int8::SignedCode;
 use crate::model::description::{Description, Tensor};

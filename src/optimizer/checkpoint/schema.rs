@@ -3,15 +3,15 @@
 use safetensors::Dtype;
 use serde::{Deserialize, Serialize};
 
-use super::container::{Container, Entry, check_text_size, check_version, invalid};
+use super::container::{Container, check_version, invalid};
 use crate::error::Result;
-use crate::formats::format::Format;
+use crate::files::header::{Entry, check_text_size, dtype_of};
 use crate::model::description::{Description, Group, GroupId, Tensor};
 use crate::model::layout::{Array, Coding};
 use crate::model::options::{DynamicScale, StepOptions};
 use crate::step::status::Status;
 
-const MANIFEST_KEY: &str = "manifest";
+pub(crate) const MANIFEST_KEY: &str = "manifest";
 
 /// Everything that is not an array.
 #[derive(Serialize, Deserialize)]
@@ -48,7 +48,7 @@ impl Manifest {
             version: u32,
         }
         let held = container.get(MANIFEST_KEY).ok_or_else(|| {
-            invalid("it is a safetensors file without a `manifest`, such as one of weights alone")
+            invalid("it is a safetensors file without a `manifest`; for one of weights alone, use `load_weights`")
         })?;
         check_text_size("manifest", held.bytes.end - held.bytes.start)?;
         let slot = container.require(&Entry::manifest(held.entry.shape.clone()))?;
@@ -177,9 +177,7 @@ impl Entry {
         };
         let bytes = coding.bytes(tensor.elements());
         let (dtype, shape) = match coding {
-            Coding::Float(Format::F32) => (Dtype::F32, tensor.shape.clone()),
-            Coding::Float(Format::Bf16) => (Dtype::BF16, tensor.shape.clone()),
-            Coding::Float(Format::F16) => (Dtype::F16, tensor.shape.clone()),
+            Coding::Float(format) => (dtype_of(format), tensor.shape.clone()),
             Coding::Codes => (Dtype::U8, vec![bytes as usize]),
             Coding::Scales => (Dtype::U32, vec![(bytes / 4) as usize]),
         };

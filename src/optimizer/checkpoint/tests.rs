@@ -5,9 +5,9 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 
 use super::pairs::LoadOptions;
 use super::saved::{Checkpoint, Weights};
-use super::source::Source;
 use crate::cpu::backend::CpuOptimizer;
 use crate::error::{Error, Result};
+use crate::files::source::Source;
 use crate::model::description::{Description, Tensor};
 use crate::rules::adam::Adam;
 

@@ -5,7 +5,8 @@ use std::cmp::Reverse;
 use crc32fast::Hasher;
 use rustc_hash::FxHashMap;
 
-use super::container::{Entry, header};
+use super::container::header;
+use crate::files::header::Entry;
 use crate::model::description::Tensor;
 
 /// The order in which the library of release 0.1.0 wrote the kinds of arrays, among those of one width.

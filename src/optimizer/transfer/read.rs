@@ -12,8 +12,11 @@ use crate::optimizer::engine::Backend;
 use crate::optimizer::handle::Optimizer;
 
 pub(crate) fn zeros(tensor: &Tensor) -> Result<Vec<f32>> {
-    let values =
-        usize::try_from(tensor.elements()).ok().and_then(|len| bytemuck::try_zeroed_vec(len).ok());
+    zeros_for(tensor, tensor.elements())
+}
+
+fn zeros_for(tensor: &Tensor, elements: u64) -> Result<Vec<f32>> {
+    let values = usize::try_from(elements).ok().and_then(|len| bytemuck::try_zeroed_vec(len).ok());
     values.ok_or_else(|| Error::OutOfMemory { what: format!("a copy of tensor {:?}", tensor.name) })
 }
 
@@ -54,17 +57,17 @@ impl<B: Backend> Optimizer<B> {
 
     /// [`read_weights`](Self::read_weights) without blocking.
     pub async fn read_weights_async<I: TensorIds>(&self, ids: I) -> Result<I::Each<Vec<f32>>> {
-        self.read_floats(ids.as_ids(), Array::Weights).await.map(I::each)
+        self.read_floats(&self.wholes(ids.as_ids(), Array::Weights)?).await.map(I::each)
     }
 
     /// [`read_grads`](Self::read_grads) without blocking.
     pub async fn read_grads_async<I: TensorIds>(&self, ids: I) -> Result<I::Each<Vec<f32>>> {
-        self.read_floats(ids.as_ids(), Array::Grads).await.map(I::each)
+        self.read_floats(&self.wholes(ids.as_ids(), Array::Grads)?).await.map(I::each)
     }
 
     /// [`read_average`](Self::read_average) without blocking.
     pub async fn read_average_async<I: TensorIds>(&self, ids: I) -> Result<I::Each<Vec<f32>>> {
-        self.read_averages(ids.as_ids()).await.map(I::each)
+        self.read_averages(&self.wholes(ids.as_ids(), Array::Weights)?).await.map(I::each)
     }
 
     /// [`read_state`](Self::read_state) without blocking.
@@ -72,23 +75,29 @@ impl<B: Backend> Optimizer<B> {
         self.read_states(ids.as_ids()).await.map(I::each)
     }
 
-    async fn read_floats(&self, ids: &[TensorId], array: Array) -> Result<Vec<Vec<f32>>> {
+    fn wholes(&self, ids: &[TensorId], array: Array) -> Result<Vec<Span>> {
+        let description = self.description();
+        ids.iter().map(|&id| description.tensor(id).map(|_| description.whole(id, array))).collect()
+    }
+
+    pub(crate) async fn read_floats(&self, spans: &[Span]) -> Result<Vec<Vec<f32>>> {
         let description = self.description();
         let has_master = |id: TensorId, array| {
             let group = description.group_of(&description.tensors[id.0]);
             array == Array::Weights && group.precision.has_master()
         };
         let (mut values, mut wanted) = (Vec::new(), Vec::new());
-        for (index, &id) in ids.iter().enumerate() {
-            let tensor = description.tensor(id)?;
+        for (index, span @ &Span { tensor: id, array, .. }) in spans.iter().enumerate() {
             self.backend.check_access(description, id, array, false)?;
-            values.push(zeros(tensor)?);
+            values
+                .push(zeros_for(description.tensor(id)?, span.elements.end - span.elements.start)?);
             let arrays = has_master(id, array).then_some(Array::Master).into_iter().chain([array]);
-            wanted.extend(arrays.map(|array| (index, description.whole(id, array))));
+            wanted.extend(arrays.map(|array| (index, span.of(array))));
         }
         let sink = |Arrival { index, span, start, bytes, .. }: Arrival| {
             let format = self.format(span.tensor, span.array);
-            let values = &mut values[index][start / format.size()..][..bytes.len() / format.size()];
+            let first = start / format.size() - span.indices().start;
+            let values = &mut values[index][first..][..bytes.len() / format.size()];
             if has_master(span.tensor, span.array) {
                 drop_stale_masters(format, bytes, values);
             } else {
@@ -99,13 +108,16 @@ impl<B: Backend> Optimizer<B> {
         Ok(values)
     }
 
-    async fn read_averages(&self, ids: &[TensorId]) -> Result<Vec<Vec<f32>>> {
-        ids.iter().try_for_each(|&id| self.description().check_average(id))?;
-        let mut averages = self.read_floats(ids, Array::Average).await?;
+    /// The averages of these spans of weights.
+    pub(crate) async fn read_averages(&self, spans: &[Span]) -> Result<Vec<Vec<f32>>> {
+        spans.iter().try_for_each(|span| self.description().check_average(span.tensor))?;
+        let of_average: Vec<_> = spans.iter().map(|span| span.of(Array::Average)).collect();
+        let mut averages = self.read_floats(&of_average).await?;
         let missing = |value: &f32| value.to_bits() == 0;
-        let (ids, incomplete): (Vec<TensorId>, Vec<_>) =
-            ids.iter().zip(&mut averages).filter(|(_, values)| values.iter().any(missing)).unzip();
-        let weights = self.read_floats(&ids, Array::Weights).await?;
+        let pairs = spans.iter().cloned().zip(&mut averages);
+        let (spans, incomplete): (Vec<_>, Vec<_>) =
+            pairs.filter(|(_, values)| values.iter().any(missing)).unzip();
+        let weights = self.read_floats(&spans).await?;
         for (values, weights) in incomplete.into_iter().zip(weights) {
             let gaps = values.iter_mut().zip(weights).filter(|(value, _)| missing(value));
             gaps.for_each(|(value, weight)| *value = weight);

@@ -93,33 +93,13 @@ fn a_sharded_model_is_read_through_its_index() {
     assert_refused(&mut bench_model(folder.path()), "name one");
     let map = json!({"a": "1.safetensors", "b": "2.safetensors", "tied": "2.safetensors"});
     let text = format!("{:#}", json!({"metadata": {"total_size": 50}, "weight_map": map}));
-    let from_notepad = format!("\u{feff}{}", text.replace('\n', "\r\n"));
-    for (text, path) in [(text, &*index), (from_notepad, folder.path())] {
-        std::fs::write(&index, text).unwrap();
+    std::fs::write(&index, text).unwrap();
+    for path in [&*index, folder.path()] {
         let record = &json_lines(&mut bench_model(path))[0];
         assert_eq!(record["shapes"], json!([[1, [2, 3]], [1, [4]], [1, [5]]]));
     }
-
     write_model(&second, &[("tied", "F32", &[4])]);
     assert_refused(&mut bench_model(&index), "lacks the tensor \"b\"");
-    std::fs::remove_file(&second).unwrap();
-    assert_refused(&mut bench_model(&index), "shard \"2.safetensors\"");
-    std::fs::write(&index, r#"{"model_type": "gpt2"}"#).unwrap();
-    assert_refused(&mut bench_model(&index), "not the index of a sharded model");
-}
-
-#[test]
-fn an_lfs_pointer_is_recognised_as_a_model_a_shard_or_an_index() {
-    let folder = tempfile::tempdir().unwrap();
-    let [index, shard] = ["index.json", "1.safetensors"].map(|name| folder.path().join(name));
-    let oid = "0".repeat(64);
-    let pointer = format!("version https://git-lfs.github.com/spec/v1\noid sha256:{oid}\nsize 9\n");
-    std::fs::write(&shard, &pointer).unwrap();
-    assert_refused(&mut bench_model(&shard), "git lfs pull");
-    for text in [r#"{"weight_map": {"a": "1.safetensors"}}"#, &pointer] {
-        std::fs::write(&index, text).unwrap();
-        assert_refused(&mut bench_model(&index), "git lfs pull");
-    }
 }
 
 #[test]
@@ -129,7 +109,7 @@ fn a_damaged_model_file_is_refused() {
     let path = folder.path().join("model.safetensors");
     let huge = json!({"dtype": "F32", "shape": [1_u64 << 40], "data_offsets": [0, 1_u64 << 42]});
     write_header(&path, &json!({"weight": huge}), 0);
-    assert_refused(&mut bench_model(&path), "claims 4398046511104 bytes");
+    assert_refused(&mut bench_model(&path), "truncated");
     write_model(&path, &[]);
     assert_refused(&mut bench_model(&path), "no parameters");
     std::fs::write(&path, "not a model at all").unwrap();

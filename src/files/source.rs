@@ -1,19 +1,29 @@
-//! Where a checkpoint's bytes come from.
+//! Where a file's bytes come from.
 
 use std::ops::Range;
 
-use crate::error::Result;
+use crate::error::{Error, Result};
 
 /// Bytes that several threads can read at once.
-pub(super) trait Source: Send + Sync {
+pub(crate) trait Source: Send + Sync {
     fn size(&self) -> u64;
     /// Whether two reads of one range can give different bytes.
     fn can_change(&self) -> bool;
+    /// Fails if there is a sign that it has been written to since it was opened.
+    fn check_unchanged(&self) -> Result<()> {
+        Ok(())
+    }
     /// The bytes of `range`, which is within the size. `buffer` holds them if they must be copied.
     fn read<'a>(&'a self, range: Range<u64>, buffer: &'a mut Vec<u8>) -> Result<&'a [u8]>;
 }
 
-pub(super) struct InMemory<T>(pub T);
+/// `what` is the operation that has noticed.
+pub(crate) fn changed(what: String) -> Error {
+    let cause = std::io::Error::other("the file has changed since it was opened; open it again");
+    Error::Io { what, cause }
+}
+
+pub(crate) struct InMemory<T>(pub T);
 
 impl<T: AsRef<[u8]> + Send + Sync> Source for InMemory<T> {
     fn size(&self) -> u64 {

@@ -6,6 +6,8 @@ use std::path::{Path, PathBuf};
 
 use tempfile::NamedTempFile;
 
+use crate::error::{Error, Result};
+
 const PARTIAL_SUFFIX: &str = ".partial";
 
 /// Opening a pipe would wait for ever, and replacing a device would break it.
@@ -16,14 +18,27 @@ pub(super) fn check_regular(metadata: &fs::Metadata) -> io::Result<()> {
     Err(io::Error::new(io::ErrorKind::InvalidInput, "it is not a regular file"))
 }
 
+/// Puts what `write` writes in the place of `path`. Whatever happens meanwhile, `path` holds the
+/// previous file or the new one, and on success that is on the disk.
+pub(crate) fn replace(path: &Path, write: impl FnOnce(&File) -> Result<()>) -> Result<()> {
+    let failed = |cause| Error::Io { what: format!("write {path:?}"), cause };
+    let replacement = Replacement::start(path).map_err(failed)?;
+    match write(replacement.file()) {
+        Ok(()) => replacement.finish().map_err(failed),
+        // `write` does not know the path. It may also have failed to read another file.
+        Err(Error::Io { what, cause }) if what.starts_with("write") => Err(failed(cause)),
+        Err(error) => Err(error),
+    }
+}
+
 /// A file that is written beside its target, and locked until it takes the target's place.
-pub(super) struct Replacement {
+struct Replacement {
     partial: NamedTempFile,
     target: PathBuf,
 }
 
 impl Replacement {
-    pub fn start(path: &Path) -> io::Result<Self> {
+    fn start(path: &Path) -> io::Result<Self> {
         let previous = match fs::metadata(path) {
             Ok(metadata) => check_regular(&metadata).map(|()| Some(metadata.permissions()))?,
             Err(error) if error.kind() == io::ErrorKind::NotFound => None,
@@ -48,11 +63,11 @@ impl Replacement {
         Ok(Self { partial, target })
     }
 
-    pub fn file(&self) -> &File {
+    fn file(&self) -> &File {
         self.partial.as_file()
     }
 
-    pub fn finish(mut self) -> io::Result<()> {
+    fn finish(mut self) -> io::Result<()> {
         self.file().sync_all()?;
         // On Windows this replaces a file that is open, which `persist` cannot.
         fs::rename(self.partial.path(), &self.target)?;
@@ -70,7 +85,7 @@ fn folder(path: &Path) -> &Path {
 
 fn create_locked(folder: &Path, prefix: &str) -> io::Result<NamedTempFile> {
     loop {
-        // Unlike a temporary file's, a new checkpoint's permissions follow the umask.
+        // Unlike a temporary file's, the new file's permissions follow the umask.
         let partial = tempfile::Builder::new()
             .prefix(prefix)
             .suffix(PARTIAL_SUFFIX)

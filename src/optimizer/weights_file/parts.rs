@@ -1,0 +1,96 @@
+//! Reads and writes some of a tensor's weights. Nothing else in this folder touches a backend.
+
+use std::ops::Range;
+
+use super::file::pieces;
+use crate::error::Result;
+use crate::formats::format::Format;
+use crate::model::description::{Tensor, TensorId};
+use crate::model::layout::{Array, Span};
+use crate::optimizer::engine::Backend;
+use crate::optimizer::handle::Optimizer;
+use crate::optimizer::transfer::write::check_values;
+
+/// A piece of one tensor's weights.
+pub(super) struct Part {
+    span: Span,
+    /// The format that the optimizer keeps them in.
+    pub format: Format,
+    has_master: bool,
+}
+
+impl Part {
+    pub fn elements(&self) -> Range<u64> {
+        self.span.elements.clone()
+    }
+
+    /// Checks that `values`, which are this part's, are within the range of `format`.
+    pub fn check_fit(
+        &self,
+        tensor: &Tensor,
+        what: &str,
+        values: &[f32],
+        format: Format,
+    ) -> Result<()> {
+        check_values(tensor, &self.span, what, values, -format.max(), format.max())
+    }
+}
+
+fn spans(parts: &[&Part]) -> Vec<Span> {
+    parts.iter().map(|part| part.span.clone()).collect()
+}
+
+impl<B: Backend> Optimizer<B> {
+    /// The format of a tensor's weights.
+    pub(super) fn weights_format(&self, tensor: &Tensor) -> Format {
+        self.description().group_of(tensor).precision.params
+    }
+
+    /// Cuts a tensor's weights into parts, if they can be read or, with `writes`, written.
+    pub(super) fn parts(&self, id: TensorId, writes: bool) -> Result<Vec<Part>> {
+        let description = self.description();
+        let tensor = description.tensor(id)?;
+        self.backend.check_access(description, id, Array::Weights, writes)?;
+        let part = |elements| Part {
+            span: Span { elements, ..description.whole(id, Array::Weights) },
+            format: self.weights_format(tensor),
+            has_master: description.group_of(tensor).precision.has_master(),
+        };
+        Ok(pieces(0..tensor.elements()).map(part).collect())
+    }
+
+    /// Hands `sink` the weights' bytes as they are stored, in order.
+    pub(super) async fn read_stored(
+        &self,
+        parts: &[&Part],
+        sink: impl FnMut(&[u8]) -> Result<()>,
+    ) -> Result<()> {
+        self.backend.read(self.description(), &spans(parts), sink).await
+    }
+
+    /// The weights with all their digits, or their average.
+    pub(super) async fn read_parts(&self, parts: &[&Part], average: bool) -> Result<Vec<Vec<f32>>> {
+        let spans = spans(parts);
+        if average { self.read_averages(&spans).await } else { self.read_floats(&spans).await }
+    }
+
+    /// `stored` is `values` in the part's format.
+    pub(super) fn write_part(&mut self, part: &Part, values: &[f32], stored: &[u8]) -> Result<()> {
+        let Self { setup, backend } = self;
+        backend.write(&setup.description, &part.span, stored)?;
+        if part.has_master {
+            let master = part.span.of(Array::Master);
+            backend.write(&setup.description, &master, bytemuck::cast_slice(values))?;
+        }
+        Ok(())
+    }
+
+    /// Fails if an earlier load stopped midway.
+    pub(super) fn check_whole(&self) -> Result<()> {
+        self.setup.whole().map(drop)
+    }
+
+    pub(super) fn set_half_loaded(&mut self, half_loaded: bool) {
+        self.setup.half_loaded = half_loaded;
+    }
+}
