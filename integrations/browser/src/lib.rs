@@ -86,19 +86,25 @@ struct Table<'a> {
 impl Table<'_> {
     /// Shows how `work` went. A step cannot wait for the browser's validation, so a scope catches
     /// that: it names the cause, where the comparison would only find wrong numbers.
-    async fn row(
+    ///
+    /// `work` is boxed because an unoptimised caller keeps several copies of each future that it
+    /// awaits on the stack, of which WebAssembly has 1 MiB.
+    fn row(
         &self,
         name: &str,
         work: impl Future<Output = Result<String>>,
-    ) -> Result<(), JsValue> {
-        let scope = self.gpu.device().push_error_scope(wgpu::ErrorFilter::Validation);
-        let outcome = work.await;
-        let (passed, detail) = match (scope.pop().await, outcome) {
-            (Some(invalid), _) => (false, invalid.to_string()),
-            (None, Err(error)) => (false, format!("{error:#}")),
-            (None, Ok(detail)) => (true, detail),
-        };
-        self.show.call3(&JsValue::NULL, &name.into(), &passed.into(), &detail.into()).map(drop)
+    ) -> impl Future<Output = Result<(), JsValue>> {
+        let work = Box::pin(work);
+        async move {
+            let scope = self.gpu.device().push_error_scope(wgpu::ErrorFilter::Validation);
+            let outcome = work.await;
+            let (passed, detail) = match (scope.pop().await, outcome) {
+                (Some(invalid), _) => (false, invalid.to_string()),
+                (None, Err(error)) => (false, format!("{error:#}")),
+                (None, Ok(detail)) => (true, detail),
+            };
+            self.show.call3(&JsValue::NULL, &name.into(), &passed.into(), &detail.into()).map(drop)
+        }
     }
 }
 
