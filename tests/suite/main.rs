@@ -1,4 +1,5 @@
-//! All integration tests, one module per promise.
+// All integration tests, one module per promise. The package for wgpu 30 includes this file, which
+// therefore cannot have inner attributes.
 
 #[cfg(feature = "cli")]
 mod bench;

@@ -1,12 +1,10 @@
 //! Recorded cases replay to their expected results, and a bad case is refused by name.
 
-use std::path::Path;
-
 use fusestep::replay::{Case, Outcome};
 use fusestep::{Backend, CpuOptimizer, Optimizer, Result, limits};
 use serde_json::{Value, json};
 
-use crate::support::on_both;
+use crate::support::{in_repository, on_both};
 
 fn replay<B: Backend>(case: &Case, mut optimizer: Optimizer<B>) -> Result<Outcome> {
     case.write_weights(&mut optimizer)?;
@@ -37,7 +35,7 @@ fn assert_refused(text: impl AsRef<[u8]>, cause: &str) {
 
 on_both! {
     fn the_projects_cases_pass(new) {
-        let cases = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/cases");
+        let cases = in_repository("tests/cases");
         for folder in ["core", "training", "compact", "faults", "pytorch"] {
             let files: Vec<_> = cases.join(folder).read_dir().unwrap().collect();
             assert!(!files.is_empty());
@@ -52,7 +50,7 @@ on_both! {
 
 on_both! {
     fn pytorchs_results_are_within_the_default_tolerance(new) {
-        let cases = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/cases/pytorch");
+        let cases = in_repository("tests/cases/pytorch");
         for path in cases.read_dir().unwrap().map(|entry| entry.unwrap().path()) {
             let mut file: Value = serde_json::from_slice(&std::fs::read(&path).unwrap()).unwrap();
             file.as_object_mut().unwrap().remove("tolerance");

@@ -1,8 +1,15 @@
 //! Devices and data for the tests.
 
+use std::path::{Path, PathBuf};
 use std::sync::LazyLock;
 
 use fusestep::{Gpu, wgpu};
+
+/// A path from the repository's root. The package for wgpu 30 runs these tests from a folder below it.
+pub fn in_repository(path: &str) -> PathBuf {
+    let mut folders = Path::new(env!("CARGO_MANIFEST_DIR")).ancestors();
+    folders.find(|folder| folder.join("shaders").is_dir()).unwrap().join(path)
+}
 
 /// A new device with no optional features. Without an adapter the test fails.
 pub fn gpu_with(limits: wgpu::Limits) -> Gpu {

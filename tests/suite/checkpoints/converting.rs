@@ -21,7 +21,7 @@ fn with_state(state: StateFormat) -> Precision {
 
 on_both! {
     fn lions_8_bit_state_of_version_1_loads_with_default_options(new) {
-        let path = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures/version-1-lion.safetensors");
+        let path = &crate::support::in_repository("tests/fixtures/version-1-lion.safetensors");
         // Version 1 holds these exactly. Today's code has three mantissa bits.
         let saved = [247.0, -127.0, 16.0, -1.5, 0.0_f32];
         for (state, error) in [(StateFormat::F32, 0.0), (StateFormat::Int8, 1.0 / 16.0)] {

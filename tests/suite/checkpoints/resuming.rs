@@ -277,7 +277,9 @@ fn saved_weights_that_the_cpu_path_cannot_reach_are_handed_to_the_caller() {
 /// Neither may ever be regenerated.
 #[test]
 fn version_1_still_loads() {
-    let checkpoint = Checkpoint::open("tests/fixtures/version-1.safetensors").unwrap();
+    let checkpoint =
+        Checkpoint::open(crate::support::in_repository("tests/fixtures/version-1.safetensors"))
+            .unwrap();
     assert_eq!((checkpoint.version(), checkpoint.options()), (1, Some(training())));
     let saved = |name| checkpoint.tensors().find(|(tensor, _)| tensor.name == name).unwrap().1;
     assert!(saved("odd").frozen && !saved("sgd").frozen);
