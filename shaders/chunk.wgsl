@@ -8,7 +8,6 @@ struct Dispatch {
     chunks: u32,
 }
 
-@group(0) @binding(1) var<storage, read> plan: array<vec4u>;
 @group(0) @binding(2) var<uniform> dispatch: Dispatch;
 
 struct Chunk {
@@ -22,12 +21,12 @@ struct Chunk {
     // Where the piece begins in each binding, in words.
     weights: u32,
     grads: u32,
-    first: u32,
-    second: u32,
-    third: u32,
+    state_0: u32,
+    state_1: u32,
+    state_2: u32,
+    scales: u32,
     master: u32,
     average: u32,
-    scales: u32,
     mask: u32,
     column_rates: u32,
     // Which binding holds the weights and which the gradients, if the dispatch has several.
@@ -35,14 +34,11 @@ struct Chunk {
     grads_slot: u32,
 }
 
-fn workgroup_index(id: vec3u, grid: vec3u) -> u32 {
-    return id.y * grid.x + id.x;
-}
-
 fn plan_word(at: u32) -> u32 {
     return plan[at / 4u][at % 4u];
 }
 
+// The plan has a `PieceEntry` for each piece, with the fields of a `Chunk` in the same order.
 fn find_chunk(index: u32) -> Chunk {
     let at = plan_word(dispatch.table + index);
     let a = plan[at];

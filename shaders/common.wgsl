@@ -1,4 +1,4 @@
-// Maths that rules and kernels share. Twin: src/rules/math.rs.
+// Maths that rules and kernels share. Twin: src/math/number.rs.
 
 // Under the largest f32, so that a compiler which assumes no infinities keeps the clamp.
 const HUGE = 3.38e38;
@@ -7,12 +7,14 @@ const SIGN = 0x80000000u;
 const EXPONENT = 0x7f800000u;
 const MAX_COUNT = 0xffffffffu;
 
-// Four neighbouring elements: the weight and up to three arrays of state.
-struct Values {
+// Four neighbouring elements: the weight, and the rule's arrays in the order of its declaration.
+struct Lanes {
     weight: vec4f,
-    first: vec4f,
-    second: vec4f,
-    third: vec4f,
+    state: array<vec4f, 3>,
+}
+
+fn workgroup_index(id: vec3u, grid: vec3u) -> u32 {
+    return id.y * grid.x + id.x;
 }
 
 // `x + a * factor`. A compiler may regroup a sum of products, but it leaves `fma` as it is written.
@@ -41,6 +43,10 @@ fn is_finite(bits: vec4u) -> vec4<bool> {
 // Whether `x` is from zero to below `limit`. On the bits, so that an infinity or a NaN fails.
 fn is_below(x: f32, limit: f32) -> bool {
     return bitcast<u32>(x) < bitcast<u32>(limit);
+}
+
+fn largest_magnitude(x: vec4f) -> f32 {
+    return max(max(abs(x.x), abs(x.y)), max(abs(x.z), abs(x.w)));
 }
 
 fn count_lanes(lanes: vec4<bool>) -> u32 {

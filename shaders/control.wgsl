@@ -1,7 +1,6 @@
-// What the device remembers and decides. Twin: src/control.rs.
+// What the device remembers and decides. Twin: src/gpu/control.rs.
 
 struct Status {
-    // First, so that a backward pass can bind the buffer as one f32.
     loss_scale: f32,
     good_steps: u32,
     applied_steps: u32,
@@ -16,12 +15,16 @@ struct Status {
     lr_factor: f32,
     lr: f32,
     schedule_steps: u32,
+    max_grad_norm: f32,
+    statistics: u32,
     // Gradients are divided by 2^grad_shift and then multiplied by grad_scale. The shift is zero
     // unless the factor that clips a huge norm would underflow.
     grad_shift: u32,
     grad_scale: f32,
     grad_limit: f32,
     average_share: f32,
+    // A field, because the GLSL that naga writes drops size attributes.
+    padding: u32,
 }
 
 const UNCHECKED = 0u;
@@ -35,18 +38,19 @@ struct Step {
     noise_key: u32,
     // The average moves in steps that the tensor sits out too, so its noise has a key of its own.
     average_key: u32,
-    lr: f32,
+    // The rule's running scalars. Like the count, they last from step to step.
+    running: vec2f,
     grad_scale: f32,
-    // 1 - beta^count for the rule's two betas.
-    correction: vec2f,
-    // The fields of the rule's `Options`, in order.
+    padding: u32,
+    // The fields of the rule's `Options` and of its `Scalars`, in order.
     options: array<vec4f, 2>,
+    scalars: vec4f,
+    // With statistics: the norms of the gradients, the weights and the update.
+    norms: vec4f,
 }
 
 struct Control {
     status: Status,
-    // A field, because the GLSL that naga writes drops size attributes.
-    padding: array<u32, 3>,
     steps: array<Step>,
 }
 

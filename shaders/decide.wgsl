@@ -1,6 +1,8 @@
-// Decides for all tensors, in one workgroup. Twin: src/control.rs.
+// Decides for all tensors, in one workgroup. Twin: src/step/status.rs.
 
 @group(0) @binding(2) var<storage, read> partials: array<Totals>;
+// The copy of the loss scale that backward passes read.
+@group(0) @binding(6) var<storage, read_write> published_scale: f32;
 
 const MIN_LOSS_SCALE = 1e-12;
 const MAX_LOSS_SCALE = 1e24;
@@ -10,6 +12,7 @@ fn adjust_loss_scale(scale: f32, skip: bool) {
     let changes = skip || good_steps >= settings.growth_interval;
     let factor = select(settings.growth_factor, settings.backoff_factor, skip);
     control.status.loss_scale = select(scale, clamp(scale * factor, MIN_LOSS_SCALE, MAX_LOSS_SCALE), changes);
+    published_scale = control.status.loss_scale;
     control.status.good_steps = select(good_steps, 0u, changes);
 }
 
@@ -104,6 +107,8 @@ fn decide(@builtin(local_invocation_index) thread: u32) {
     control.status.outcome = select(select(UNCHECKED, CHECKED, MEASURED), SKIPPED, skip);
     control.status.lr_factor = lr_factor;
     control.status.lr = lr_factor * settings.lr;
+    control.status.max_grad_norm = settings.max_grad_norm;
+    control.status.statistics = settings.statistics;
     control.status.average_share = settings.average_share;
     control.status.applied_steps = saturating_add(applied_steps, u32(!skip));
     control.status.schedule_steps = saturating_add(control.status.schedule_steps, u32(!skip));

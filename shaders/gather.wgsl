@@ -8,7 +8,7 @@ struct Gather {
     // Non-zero in the first pass over a target, which fills it; later passes add other sources.
     fills: u32,
     fill: u32,
-    // Non-zero in one pass per row, so that a bad index counts once.
+    // Non-zero in the pass that only counts the origins that are out of range.
     counts: u32,
     // For each array: its first word in the binding, its first unit in the tensor, its units.
     source_word: u32,
@@ -34,21 +34,24 @@ fn gather(@builtin(global_invocation_id) id: vec3u, @builtin(num_workgroups) gri
     if first >= job.target_len {
         return;
     }
+    if job.counts != 0u {
+        let origin = origins[job.origins_word + index];
+        if origin >= job.old_rows && origin != FRESH_ROW {
+            atomicAdd(&control.status.invalid_rows, 1u);
+        }
+        return;
+    }
     let width = 32u / job.units_per_word;
     var word = select(new_words[job.target_word + index], job.fill, job.fills != 0u);
     for (var lane = 0u; lane < min(job.units_per_word, job.target_len - first); lane++) {
         let unit = job.target_start + first + lane;
         let column = unit % job.units_per_row;
         let origin = origins[job.origins_word + unit / job.units_per_row - job.target_start / job.units_per_row];
-        if origin < job.old_rows {
-            // Wraps to a large number before the source's start.
-            let at = origin * job.units_per_row + column - job.source_start;
-            if at < job.source_len {
-                let source = old_words[job.source_word + at / job.units_per_word];
-                word = insertBits(word, source >> (at % job.units_per_word * width), lane * width, width);
-            }
-        } else if origin != FRESH_ROW && column == 0u && job.counts != 0u {
-            atomicAdd(&control.status.invalid_rows, 1u);
+        // Wraps to a large number before the source's start.
+        let at = origin * job.units_per_row + column - job.source_start;
+        if origin < job.old_rows && at < job.source_len {
+            let source = old_words[job.source_word + at / job.units_per_word];
+            word = insertBits(word, source >> (at % job.units_per_word * width), lane * width, width);
         }
     }
     new_words[job.target_word + index] = word;

@@ -1,4 +1,4 @@
-// What keeps a rule's results finite. Twin: `Guards` in src/rules/math.rs.
+// What keeps a rule's results finite. Twin: src/math/guards.rs.
 //
 // Guards would triple the instructions of a step, and ordinary values never need them. So a kernel
 // first computes without. Each guard then only adds up the sizes that pass through it, and if the
@@ -9,17 +9,12 @@ var<private> guarded = true;
 // Guards were needed unless this stays below SQUARABLE.
 var<private> unguarded_size = 0.0;
 
-// Asks for guards if `x` is large or not finite.
-fn watch(x: vec4f) {
-    unguarded_size = unguarded_size + abs(x.x) + abs(x.y) + abs(x.z) + abs(x.w);
-}
-
 // `limit` is at least SQUARABLE.
 fn within(x: vec4f, limit: f32) -> vec4f {
     if guarded {
         return clamp(x, vec4(-limit), vec4(limit));
     }
-    watch(x);
+    unguarded_size = unguarded_size + abs(x.x) + abs(x.y) + abs(x.z) + abs(x.w);
     return x;
 }
 

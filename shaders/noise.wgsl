@@ -1,4 +1,4 @@
-// Noise for stochastic rounding. Twin: src/formats/noise.rs.
+// Noise for stochastic rounding. Twin: src/math/noise.rs.
 
 fn mix_bits(input: u32) -> u32 {
     var x = (input ^ (input >> 16u)) * 0x85ebca6bu;

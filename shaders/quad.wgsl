@@ -1,4 +1,4 @@
-// One quad's step: load, widen, apply the rule, round once, store. Twin: src/cpu/pass.rs.
+// One quad's step: load, widen, apply the rule, round once, store. Twin: src/cpu/cursor.rs.
 
 // A quad's words in each array, as they were loaded or as they will be stored.
 struct Words {
@@ -6,9 +6,7 @@ struct Words {
     weights: vec4u,
     master: vec4u,
     average: vec4u,
-    first: vec4u,
-    second: vec4u,
-    third: vec4u,
+    state: array<vec4u, 3>,
 }
 
 struct Outcome {
@@ -16,6 +14,8 @@ struct Outcome {
     noise: vec4u,
     non_finite: u32,
     needs_guards: bool,
+    // For statistics.
+    squares: vec3f,
 }
 
 // This only loads, so that the loads of several quads can be in flight together.
@@ -25,9 +25,7 @@ fn load_quad(chunk: Chunk, quad: Quad) -> Words {
         load_weights(chunk, quad),
         load_master(chunk, quad),
         load_average(chunk, quad),
-        load_first(chunk, quad),
-        load_second(chunk, quad),
-        load_third(chunk, quad),
+        array(load_state_0(chunk, quad), load_state_1(chunk, quad), load_state_2(chunk, quad)),
     );
 }
 
@@ -44,9 +42,7 @@ fn column_rates(chunk: Chunk, quad: Quad) -> vec4f {
 fn step_quad(chunk: Chunk, quad: Quad, numbers: Numbers, stored: Words) -> Outcome {
     unguarded_size = 0.0;
     let step = numbers.step;
-    var old = widen_state(chunk, quad, stored);
-    old.weight = bitcast<vec4f>(full_weights(stored.weights, stored.master));
-    old.third = bitcast<vec4f>(stored.third);
+    let old = Lanes(bitcast<vec4f>(full_weights(stored.weights, stored.master)), widen_state(chunk, quad, stored));
     let grad_bits = widen_grads(stored.grads);
     var grad = bitcast<vec4f>(grad_bits);
     var moves = vec4(true);
@@ -58,26 +54,29 @@ fn step_quad(chunk: Chunk, quad: Quad, numbers: Numbers, stored: Words) -> Outco
         grad = shift_down(bitcast<vec4f>(select(vec4(0u), grad_bits, moves)), numbers.grad_shift);
     }
     grad = within(grad * step.grad_scale, HUGE);
+    let grad_squares = dot(grad, grad);
     if CLIPS_VALUES {
         grad = clamp(grad, vec4(-numbers.grad_limit), vec4(numbers.grad_limit));
     }
 
-    var x = apply_rule(step, step.lr * column_rates(chunk, quad), grad, old);
+    var x = apply_any_rule(step.options, step.scalars, column_rates(chunk, quad), grad, old);
     x.weight = within(x.weight, HUGE);
     if MAX_WEIGHT < HUGE {
         x.weight = clamp(x.weight, vec4(-MAX_WEIGHT), vec4(MAX_WEIGHT));
     }
-    x.first = select(old.first, x.first, moves);
-    x.second = select(old.second, x.second, moves);
+    x.state = array(select(old.state[0], x.state[0], moves), select(old.state[1], x.state[1], moves), x.state[2]);
     let weight = select(bitcast<vec4u>(old.weight), bitcast<vec4u>(x.weight), moves);
 
     let noise = quad_noise(step.noise_key, first_element(chunk, quad));
-    var words = narrow_state(stored, x, noise, moves);
+    var words = stored;
+    words.state = narrow_state(stored, x, noise, moves);
     words.weights = merge_weights(stored.weights, narrow_weights(x.weight, upper_noise(noise), STOCHASTIC), moves);
     words.master = select(stored.master, weight, moves);
-    words.third = select(stored.third, bitcast<vec4u>(x.third), moves);
     words.average = moved_average(chunk, quad, numbers, stored.average, weight);
-    return Outcome(words, noise, non_finite, !guarded && !is_below(unguarded_size, SQUARABLE));
+    let moved = select(vec4(0.0), x.weight, moves);
+    let change = select(vec4(0.0), x.weight - old.weight, moves);
+    let squares = vec3(grad_squares, dot(moved, moved), dot(change, change));
+    return Outcome(words, noise, non_finite, !guarded && !is_below(unguarded_size, SQUARABLE), squares);
 }
 
 // Stores nothing and returns false if the quad is not `present`, or must be done again with guards.
@@ -87,7 +86,7 @@ fn store_quad(chunk: Chunk, quad: Quad, outcome: Outcome, present: bool) -> bool
         store_weights(chunk, quad, outcome.words.weights);
         store_master(chunk, quad, outcome.words.master);
         store_average(chunk, quad, outcome.words.average);
-        store_third(chunk, quad, outcome.words.third);
+        note_squares(outcome.squares);
         zero_grads(chunk, quad);
     }
     return stored;

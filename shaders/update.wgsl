@@ -28,11 +28,11 @@ fn store_round(chunk: Chunk, thread: u32, round: u32, outcome: Outcome) -> u32 {
     return select(0u, round, store_quad(chunk, whole_quad(chunk, thread, round), outcome, round != 0u));
 }
 
-// Returns the rounds that are done.
-fn update_unguarded(chunk: Chunk, thread: u32, numbers: Numbers, whole: u32) -> u32 {
+// Goes through the `attended` rounds, and returns those that are done.
+fn update_unguarded(chunk: Chunk, thread: u32, numbers: Numbers, attended: u32, whole: u32) -> u32 {
     guarded = false;
     var done = 0u;
-    var rounds = rounds_to_attend(chunk, whole);
+    var rounds = attended;
     while rounds != 0u {
         let a = take_round(&rounds) & whole;
         let b = take_round(&rounds) & whole;
@@ -85,11 +85,12 @@ fn update(
     let live = select(rounds.visible, 0u, numbers.skipped);
     let whole = select(0u, rounds.whole & live, numbers.grad_shift == 0u);
 
-    open_state(chunk, thread);
-    let done = update_unguarded(chunk, thread, numbers, whole);
+    let attended = open_state(chunk, thread, whole);
+    let done = update_unguarded(chunk, thread, numbers, attended, whole);
     let non_finite = update_guarded(chunk, thread, numbers, live & ~done);
     close_state(chunk, thread);
     keep_up(chunk, thread, numbers, rounds_inside(chunk, thread) & ~live);
+    report_squares(chunk, thread);
 
     if non_finite != 0u {
         if atomicAdd(&control.status.non_finite, non_finite) > MAX_COUNT - non_finite {

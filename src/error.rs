@@ -24,14 +24,15 @@ pub enum Error {
         /// Its name.
         tensor: String,
     },
-    /// A tensor or group id that this optimizer's description did not hand out.
-    #[error("this optimizer has no {kind} number {index}")]
+    /// The id of a tensor or group that was removed, or that belongs to another model.
+    #[error("this optimizer has no such {kind}: it was removed, or its id is from another model")]
     UnknownId {
         /// "tensor" or "group".
         kind: &'static str,
-        /// The id's index.
-        index: usize,
     },
+    /// A call that needs the training weights, while the average has taken their place.
+    #[error("cannot {0} while the average is swapped in; call `swap_back` first")]
+    AverageSwappedIn(&'static str),
     /// Data of the wrong length.
     #[error("tensor {tensor:?} needs {expected} {what}, but got {got}")]
     WrongLength {

@@ -22,6 +22,7 @@
 //! | use your own device, encoder and buffers | [`Gpu::from_device`], [`GpuOptimizer::record`], [`Storage`] |
 //! | store fewer bytes | [`Precision`] |
 //! | step only some rows | [`GpuOptimizer::bind_mask`], [`GpuOptimizer::resize_rows`] |
+//! | add, remove or watch tensors | [`Optimizer::add_tensor`], [`Optimizer::remove_tensors`], [`Statistics`] |
 //! | save and resume | [`Checkpoint`] |
 //! | start from a `model.safetensors`, and export one | [`WeightsFile`], [`ExportOptions`] |
 //! | check results | [`compare()`], [`verify`] |
@@ -54,34 +55,39 @@ mod gpu;
 
 mod validate;
 
-pub use cpu::backend::{CpuOptimizer, OnCpu, Reference};
+pub use cpu::backend::{CpuOptimizer, OnCpu};
 pub use cpu::lent::{Element, Lent};
 pub use error::{Error, Result};
 pub use formats::format::{Format, StateFormat};
 pub use gpu::backend::{GpuOptimizer, OnGpu};
-pub use gpu::device::{Gpu, KernelShape};
-pub use gpu::guest::PendingReport;
+pub use gpu::device::Gpu;
+pub use gpu::pending::PendingReport;
 pub use gpu::range::BufferRange;
-pub use math::number::Float;
-pub use model::description::{Description, Group, GroupId, Storage, Tensor, TensorId};
+pub use gpu::shape::KernelShape;
+pub use model::description::Description;
+pub use model::group::{Group, GroupId};
 pub use model::layout::ArrayBytes;
 pub use model::options::{DynamicScale, LossScale, StepOptions};
 pub use model::precision::{Precision, Rounding};
 pub use model::schedule::{Decay, Schedule};
 pub use model::segments::{Restarts, Segment, Segments};
+pub use model::tensor::{Storage, Tensor, TensorId};
 pub use optimizer::checkpoint::pairs::LoadOptions;
 pub use optimizer::checkpoint::saved::{Checkpoint, SavedTensor, Weights};
 pub use optimizer::checkpoint::schema::Progress;
-pub use optimizer::engine::Backend;
-pub use optimizer::handle::{FRESH_ROW, Optimizer};
-pub use optimizer::transfer::write::{State, TensorIds};
+pub use optimizer::engine::{Backend, FRESH_ROW};
+pub use optimizer::handle::Optimizer;
+pub use optimizer::transfer::values::{State, TensorIds};
 pub use optimizer::unmatched::Unmatched;
 pub use optimizer::weights_file::export::ExportOptions;
 pub use optimizer::weights_file::file::{StoredTensor, WeightsFile};
-pub use rules::declaration::Values;
 pub use rules::table::*;
+pub use step::statistics::{Norms, Statistics};
 pub use step::status::Report;
-pub use validate::compare::{Comparison, Difference, Yardstick, compare, compare_async};
+pub use validate::compare::arrays::{Tolerance, compare_arrays};
+pub use validate::compare::comparison::{Comparison, Difference, Yardstick};
+pub use validate::compare::optimizers::{compare, compare_async};
+pub use validate::reference::backend::{InF64, Reference};
 pub use validate::{replay, verify};
 /// The versions of these crates that this one's interface uses.
 pub use {half, wgpu};
@@ -97,6 +103,10 @@ mod validation {}
 #[cfg(doctest)]
 #[doc = include_str!("../docs/checkpoints.md")]
 mod checkpoints {}
+
+#[cfg(doctest)]
+#[doc = include_str!("../docs/fine-tuning.md")]
+mod fine_tuning {}
 
 #[cfg(doctest)]
 #[doc = include_str!("../docs/integration.md")]

@@ -6,7 +6,7 @@ fn bf16_widen(words: vec4u) -> vec4u {
     return spread_halves(words);
 }
 
-// Without guards, the values must have been watched.
+// Without guards, the values must be at most BF16_MAX, as state and guarded weights are.
 fn bf16_narrow(values: vec4f, noise: vec4u, stochastic: bool) -> vec4u {
     var bits = bitcast<vec4u>(values);
     if guarded {

@@ -2,7 +2,7 @@
 // docs/checkpoints.md specifies the coding.
 //
 // SIGNED_DIGITS is the number of mantissa bits in the code of a signed value. Without guards, the
-// peaks must have been watched.
+// peaks must be below SQUARABLE.
 
 const ROOT_SHIFT = 19u;
 const SIGNED_SHIFT = 23u - SIGNED_DIGITS;

@@ -4,11 +4,18 @@ struct Options {
     weight_decay: f32,
 }
 
-fn apply_rule(step: Step, lr: vec4f, grad: vec4f, old: Values) -> Values {
-    let options = rule_options(step);
+struct Scalars {
+    lr: f32,
+}
+
+fn prepare_rule(options: Options, tick: Tick) -> Scalars {
+    return Scalars(tick.lr);
+}
+
+fn apply_rule(options: Options, step: Scalars, column: vec4f, grad: vec4f, old: Values) -> Values {
     var x = old;
-    let direction = sign(blend(x.first, grad, options.share1));
-    x.first = blend(x.first, grad, options.share2);
-    x.weight -= lr * within(add_scaled(direction, x.weight, options.weight_decay), HUGE);
+    let direction = sign(blend(x.exp_avg, grad, options.share1));
+    x.exp_avg = blend(x.exp_avg, grad, options.share2);
+    x.weight -= column * step.lr * within(add_scaled(direction, x.weight, options.weight_decay), HUGE);
     return x;
 }

@@ -8,6 +8,7 @@
 const GUARDED_SWEEPS = 2u;
 const BLOCKS = THREADS * ROUNDS / 8u;
 
+var<workgroup> attended_rounds: u32;
 var<workgroup> old_scales: array<u32, BLOCKS>;
 // The bits of the largest magnitudes so far, which compare as the floats do. The sign bit of a
 // signed peak marks a block that needs guards.
@@ -23,57 +24,51 @@ fn block_count(chunk: Chunk) -> u32 {
     return min((chunk.len + 31u) / 32u - chunk.quad / 8u, BLOCKS);
 }
 
-fn open_state(chunk: Chunk, thread: u32) {
+// Returns the rounds to go through. Every thread must reach the barrier in every round, even with
+// nothing to update.
+fn open_state(chunk: Chunk, thread: u32, whole: u32) -> u32 {
     // A ragged last quad needs guards, and so does its block.
     let ragged = select(BLOCKS, (chunk.len / 4u - chunk.quad) / 8u, chunk.len % 4u != 0u);
     for (var block = thread; block < block_count(chunk); block += THREADS) {
-        old_scales[block] = first_buffer[chunk.scales + chunk.quad / 8u + block];
+        old_scales[block] = state_buffer_0[chunk.scales + chunk.quad / 8u + block];
         atomicExchange(&signed_peaks[block], select(0u, SIGN, block == ragged));
         atomicExchange(&root_peaks[block], 0u);
     }
-    workgroupBarrier();
-}
-
-// Every thread must reach the barrier in every round, even with nothing to update.
-fn rounds_to_attend(chunk: Chunk, whole: u32) -> u32 {
-    return rounds_inside(chunk, 0u);
-}
-
-fn widen_state(chunk: Chunk, quad: Quad, stored: Words) -> Values {
-    let tops = int8_unpack(old_scales[block_of(chunk, quad)]);
-    var x = Values();
-    x.first = int8_decode_signed(stored.first.x, tops);
-    if HAS_SECOND {
-        let root = int8_decode_root(stored.second.x, tops);
-        x.first *= root;
-        x.second = root * root;
+    if thread == 0u {
+        attended_rounds = rounds_inside(chunk, 0u);
     }
-    return x;
+    // This is a barrier too. It shows a compiler that all threads get the same value.
+    return workgroupUniformLoad(&attended_rounds);
+}
+
+fn widen_state(chunk: Chunk, quad: Quad, stored: Words) -> array<vec4f, 3> {
+    let tops = int8_unpack(old_scales[block_of(chunk, quad)]);
+    let signed = int8_decode_signed(stored.state[0].x, tops);
+    if !HAS_SECOND {
+        return array(signed, vec4(0.0), vec4(0.0));
+    }
+    let root = int8_decode_root(stored.state[1].x, tops);
+    return array(signed * root, root * root, vec4(0.0));
 }
 
 // The codes must wait for the block's peaks, so this gives the floats that they will stand for.
-fn narrow_state(stored: Words, x: Values, noise: vec4u, moves: vec4<bool>) -> Words {
-    var words = Words();
-    words.first = bitcast<vec4u>(x.first);
+fn narrow_state(stored: Words, x: Lanes, noise: vec4u, moves: vec4<bool>) -> array<vec4u, 3> {
+    var signed = x.state[0];
+    var root = vec4(0.0);
     if HAS_SECOND {
         // A zero root is common, as in the unused rows of an embedding, so it must not need guards.
-        let root = sqrt(x.second);
-        words.first = bitcast<vec4u>(select(vec4(0.0), x.first / root, root > vec4(0.0)));
-        words.second = bitcast<vec4u>(root);
+        root = sqrt(x.state[1]);
+        signed = select(vec4(0.0), signed / root, root > vec4(0.0));
     }
-    unguarded_size += largest(words.first) + largest(words.second);
-    return words;
-}
-
-fn largest(bits: vec4u) -> f32 {
-    let x = abs(bitcast<vec4f>(bits));
-    return max(max(x.x, x.y), max(x.z, x.w));
+    unguarded_size += largest_magnitude(signed) + largest_magnitude(root);
+    return array(bitcast<vec4u>(signed), bitcast<vec4u>(root), vec4(0u));
 }
 
 // Tells the block's other threads of the quad's peaks, or that it needs guards.
 fn announce(chunk: Chunk, quad: Quad, outcome: Outcome) {
     let block = block_of(chunk, quad);
-    let own = bitcast<vec2u>(vec2(largest(outcome.words.first), largest(outcome.words.second)));
+    let signed = largest_magnitude(bitcast<vec4f>(outcome.words.state[0]));
+    let own = bitcast<vec2u>(vec2(signed, largest_magnitude(bitcast<vec4f>(outcome.words.state[1]))));
     atomicMax(&signed_peaks[block], select(own.x | select(0u, SIGN, guarded), SIGN, outcome.needs_guards));
     if HAS_SECOND {
         atomicMax(&root_peaks[block], select(own.y, 0u, outcome.needs_guards));
@@ -100,10 +95,10 @@ fn store_state(chunk: Chunk, quad: Quad, outcome: Outcome, present: bool) -> boo
     }
     let tops = tops_of(peak);
     let gain = SIGNED_TOP / bitcast<f32>(tops.x);
-    let signed = bitcast<vec4f>(outcome.words.first);
-    let root = bitcast<vec4f>(outcome.words.second);
-    store_first(chunk, quad, vec4(int8_encode_signed(signed, gain, lower_noise(outcome.noise))));
-    store_second(chunk, quad, vec4(int8_encode_root(root, tops, upper_noise(outcome.noise))));
+    let signed = bitcast<vec4f>(outcome.words.state[0]);
+    let root = bitcast<vec4f>(outcome.words.state[1]);
+    store_state_0(chunk, quad, vec4(int8_encode_signed(signed, gain, lower_noise(outcome.noise))));
+    store_state_1(chunk, quad, vec4(int8_encode_root(root, tops, upper_noise(outcome.noise))));
     return true;
 }
 
@@ -112,7 +107,7 @@ fn close_state(chunk: Chunk, thread: u32) {
         // A block without peaks was either passed over or is all zero, so its scales can stay.
         let peak = peaks(block);
         if ((peak.x & ~SIGN) | peak.y) != 0u {
-            first_buffer[chunk.scales + chunk.quad / 8u + block] = int8_pack(tops_of(peak));
+            state_buffer_0[chunk.scales + chunk.quad / 8u + block] = int8_pack(tops_of(peak));
         }
     }
 }

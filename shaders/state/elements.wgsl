@@ -3,38 +3,36 @@
 
 const GUARDED_SWEEPS = 1u;
 
-fn widen_state(chunk: Chunk, quad: Quad, stored: Words) -> Values {
-    var x = Values();
-    x.first = bitcast<vec4f>(widen_moments(stored.first));
-    x.second = bitcast<vec4f>(widen_moments(stored.second));
-    return x;
+fn widen_state(chunk: Chunk, quad: Quad, stored: Words) -> array<vec4f, 3> {
+    return array(
+        bitcast<vec4f>(widen_state_0(stored.state[0])),
+        bitcast<vec4f>(widen_state_1(stored.state[1])),
+        bitcast<vec4f>(widen_state_2(stored.state[2])),
+    );
 }
 
-fn narrow_state(stored: Words, x: Values, noise: vec4u, moves: vec4<bool>) -> Words {
-    if NARROW_MOMENTS {
-        watch(x.first);
-        watch(x.second);
-    }
-    var words = Words();
-    words.first = merge_moments(stored.first, narrow_moments(x.first, upper_noise(noise), true), moves);
-    words.second = merge_moments(stored.second, narrow_moments(x.second, upper_noise(noise), true), moves);
-    return words;
+fn narrow_state(stored: Words, x: Lanes, noise: vec4u, moves: vec4<bool>) -> array<vec4u, 3> {
+    return array(
+        merge_state_0(stored.state[0], narrow_state_0(x.state[0], upper_noise(noise), true), moves),
+        merge_state_1(stored.state[1], narrow_state_1(x.state[1], upper_noise(noise), true), moves),
+        merge_state_2(stored.state[2], narrow_state_2(x.state[2], upper_noise(noise), true), moves),
+    );
 }
 
 fn store_state(chunk: Chunk, quad: Quad, outcome: Outcome, present: bool) -> bool {
     let stores = present && !outcome.needs_guards;
     if stores {
-        store_first(chunk, quad, outcome.words.first);
-        store_second(chunk, quad, outcome.words.second);
+        store_state_0(chunk, quad, outcome.words.state[0]);
+        store_state_1(chunk, quad, outcome.words.state[1]);
+        store_state_2(chunk, quad, outcome.words.state[2]);
     }
     return stores;
 }
 
-fn rounds_to_attend(chunk: Chunk, whole: u32) -> u32 {
+fn open_state(chunk: Chunk, thread: u32, whole: u32) -> u32 {
     return whole;
 }
 
-fn open_state(chunk: Chunk, thread: u32) {}
 fn announce(chunk: Chunk, quad: Quad, outcome: Outcome) {}
 fn wait_for_neighbours() {}
 fn close_state(chunk: Chunk, thread: u32) {}

@@ -1,16 +1,17 @@
-//! Cuts a step into jobs of similar size, and runs batches of them on rayon's threads.
+//! Cuts tensors into jobs of similar size, and runs batches of them on rayon's threads.
 
 use std::ops::Range;
 
 use rayon::prelude::*;
 
 use super::lent::Lent;
-use super::store::{Store, View, bytes_of};
+use super::store::{CpuHome, Store};
 use crate::error::{Error, Result};
-use crate::math::number::Float;
-use crate::model::description::{Storage, TensorId};
-use crate::model::layout::Array;
-use crate::optimizer::engine::Setup;
+use crate::model::description::Description;
+use crate::model::group::GroupId;
+use crate::model::layout::{Array, PerArray};
+use crate::model::tensor::Tensor;
+use crate::optimizer::run::Run;
 
 /// Elements in a job. It does not depend on the thread count, so neither does the norm.
 const JOB: usize = 1 << 16;
@@ -24,94 +25,100 @@ pub(super) struct Job<'a> {
     /// The first element's position in the tensor.
     pub start: usize,
     pub len: usize,
-    pub view: View<'a>,
+    /// The bytes of its elements in each array. Those that the tensor lacks are empty.
+    pub arrays: PerArray<&'a mut [u8]>,
 }
 
 /// A tensor's part in the step.
 #[derive(Clone, Copy, Default)]
 pub(super) struct Part<'a> {
-    pub tensor: usize,
-    pub group: usize,
+    pub position: usize,
+    pub group: GroupId,
     pub row_len: usize,
     pub mask: Option<&'a [u32]>,
-    pub has_grads: bool,
+    /// Whether the rule updates it.
+    pub trains: bool,
     /// If the caller listed the tensor: whether its weights and gradients were lent.
-    lent: Option<[bool; 2]>,
+    pub lent: Option<[bool; 2]>,
 }
 
 impl Job<'_> {
     pub fn zero_grads(&mut self, run: Range<usize>) {
-        let size = self.view[Array::Grads].len() / self.len;
-        self.view[Array::Grads][run.start * size..run.end * size].fill(0);
+        let size = self.arrays[Array::Grads].len() / self.len;
+        self.arrays[Array::Grads][run.start * size..run.end * size].fill(0);
     }
 
     pub fn zero_grads_in(&mut self, runs: &[Range<usize>]) {
         runs.iter().for_each(|run| self.zero_grads(run.clone()));
     }
+
+    /// For a call that needs the tensor's weights.
+    pub fn check_reaches_weights(&self, tensor: &Tensor) -> Result<()> {
+        match (Array::Weights.is_borrowed(tensor.storage) && self.len > 0, self.part.lent) {
+            (false, _) | (_, Some([true, _])) => Ok(()),
+            _ => Err(tensor.weights_missing()),
+        }
+    }
 }
 
-/// Checks the step and lists its jobs: first one for each tensor in order, which may be empty,
-/// and then the rest of the large tensors. With many small tensors this list is a good part of
-/// the step's time, so it is the only one built.
-pub(super) fn list_jobs<'a, 'lent: 'a, T: Float>(
-    setup: &Setup,
-    store: &'a mut Store<T>,
-    masks: &'a [Option<Vec<u32>>],
-    lent: Vec<Lent<'lent>>,
+/// One job for each whole tensor, in order, with only what the caller has lent. With many small
+/// tensors this list is a good part of a step's time, so [`complete`] works on it in place.
+pub(super) fn whole_tensors<'a>(
+    description: &Description,
+    lent: Vec<Lent<'a>>,
 ) -> Result<Vec<Job<'a>>> {
-    let description = &setup.description;
-    let mut jobs = Vec::new();
-    jobs.resize_with(masks.len(), Job::default);
-    store.hand_out(|id, array, bytes| jobs[id.0].view[array] = bytes);
+    let whole = |(position, tensor): (usize, &Tensor)| {
+        let part = Part {
+            position,
+            group: tensor.group,
+            row_len: tensor.row_len() as usize,
+            ..Part::default()
+        };
+        Job { part, len: tensor.rows() as usize * part.row_len, ..Job::default() }
+    };
+    let mut jobs: Vec<_> = description.tensors.iter().enumerate().map(whole).collect();
     for lent in lent {
-        lent.check(description)?;
-        let Job { part, view, .. } = &mut jobs[lent.tensor.0];
+        let position = lent.check(description)?;
+        let Job { part, arrays, .. } = &mut jobs[position];
         if part.lent.replace(lent.arrays.each_ref().map(Option::is_some)).is_some() {
             return Err(Error::DuplicateTensor {
-                tensor: description.tensors[lent.tensor.0].name.clone(),
+                tensor: description.tensors[position].name.clone(),
             });
         }
         part.mask = lent.mask;
-        for (array, lent) in Lent::ARRAYS.into_iter().zip(lent.arrays) {
-            if let Some((_, bytes)) = lent {
-                view[array] = bytes;
-            }
+        for (array, lent) in Array::LENDABLE.into_iter().zip(lent.arrays) {
+            arrays[array] = lent.map(|(_, bytes)| bytes).unwrap_or_default();
         }
-    }
-
-    for (index, tensor) in description.tensors.iter().enumerate() {
-        let Job { part, len, view, .. } = &mut jobs[index];
-        let [lent_weights, lent_grads] = part.lent.unwrap_or_default();
-        let has_grads = !setup.frozen[index] && (tensor.storage == Storage::Owned || lent_grads);
-        let needs_weights = has_grads || description.options.ema_decay.is_some();
-        if !needs_weights && !description.options.zero_grads {
-            continue;
-        }
-        if needs_weights && tensor.storage.borrows(Array::Weights) && !lent_weights {
-            return Err(tensor.weights_missing());
-        }
-        let mask = part.mask.or(masks[index].as_deref()).filter(|_| has_grads);
-        if let Some(mask) = mask {
-            description.check_mask(TensorId(index), mask.len() as u64)?;
-        }
-        let (group, row_len) = (tensor.group.0, tensor.row_len() as usize);
-        *part = Part { tensor: index, group, row_len, mask, has_grads, ..*part };
-        let elements = tensor.elements() as usize;
-        if elements <= JOB {
-            *len = elements;
-            continue;
-        }
-        let (part, mut rest, layout) = (*part, std::mem::take(view), description.layout(tensor));
-        jobs.extend((0..elements).step_by(JOB).map(|start| {
-            let len = JOB.min(elements - start);
-            let view = View::from_fn(|array| {
-                let bytes = layout[array].map_or(0, |coding| bytes_of::<T>(coding, len as u64));
-                rest[array].split_off_mut(..bytes as usize).unwrap_or_default()
-            });
-            Job { part, start, len, view }
-        }));
     }
     Ok(jobs)
+}
+
+/// Adds the arrays and masks that the optimizer holds, and cuts up the large tensors.
+pub(super) fn complete<'a>(
+    mut jobs: Vec<Job<'a>>,
+    run: &'a Run<CpuHome>,
+    store: &'a mut Store,
+) -> Vec<Job<'a>> {
+    store.hand_out(|position, array, bytes| jobs[position].arrays[array] = bytes);
+    for (position, tensor, record) in run.tensors() {
+        let Job { part, len, arrays, .. } = &mut jobs[position];
+        part.mask = part.mask.or(record.home.mask.as_deref()).filter(|_| part.trains);
+        if *len <= JOB {
+            continue;
+        }
+        let (part, elements, mut rest) = (*part, std::mem::take(len), std::mem::take(arrays));
+        let layout = run.description.layout(tensor);
+        jobs.extend((0..elements).step_by(JOB).map(|start| {
+            let len = JOB.min(elements - start);
+            let cut = |array| {
+                rest[array]
+                    .split_off_mut(..layout.bytes(array, len as u64) as usize)
+                    .unwrap_or_default()
+            };
+            Job { part, start, len, arrays: PerArray::from_fn(cut) }
+        }));
+    }
+    jobs
 }
 
 /// Maps each batch of jobs, on several threads if there are several batches.

@@ -2,8 +2,9 @@
 
 use crate::error::Result;
 use crate::formats::format::Format;
-use crate::model::description::{Description, TensorId};
+use crate::model::description::Description;
 use crate::model::layout::{Array, Coding};
+use crate::model::tensor::TensorId;
 
 /// A type that weights or gradients can be lent as: `f32`, [`half::bf16`] or [`half::f16`].
 pub trait Element: bytemuck::Pod {
@@ -26,15 +27,13 @@ impl Element for half::f16 {
 /// One tensor's slices for [`step_lent`](crate::CpuOptimizer::step_lent).
 #[derive(Debug)]
 pub struct Lent<'a> {
-    pub(super) tensor: TensorId,
+    tensor: TensorId,
     /// Weights, then gradients.
     pub(super) arrays: [Option<(Format, &'a mut [u8])>; 2],
     pub(super) mask: Option<&'a [u32]>,
 }
 
 impl<'a> Lent<'a> {
-    pub(super) const ARRAYS: [Array; 2] = [Array::Weights, Array::Grads];
-
     /// Nothing lent yet.
     pub fn new(tensor: TensorId) -> Self {
         Self { tensor, arrays: [None, None], mask: None }
@@ -60,12 +59,14 @@ impl<'a> Lent<'a> {
         Self { mask: Some(visible), ..self }
     }
 
-    pub(super) fn check(&self, description: &Description) -> Result<()> {
-        let tensor = description.tensor(self.tensor)?;
-        for (array, lent) in Self::ARRAYS.into_iter().zip(&self.arrays) {
+    /// Returns the tensor's position.
+    pub(super) fn check(&self, description: &Description) -> Result<usize> {
+        let position = description.position(self.tensor)?;
+        let tensor = &description.tensors[position];
+        for (array, lent) in Array::LENDABLE.into_iter().zip(&self.arrays) {
             let Some((format, bytes)) = lent else { continue };
-            tensor.check_borrows(array)?;
-            if description.coding(self.tensor, array) != Coding::Float(*format) {
+            tensor.check_borrows(array.is_borrowed(tensor.storage), array.label())?;
+            if description.coding(position, array) != Coding::Float(*format) {
                 let precision = description.group_of(tensor).precision;
                 return Err(tensor.invalid(format!(
                     "its {} were lent as {format}, but its group is {precision}",
@@ -78,6 +79,6 @@ impl<'a> Lent<'a> {
                 (bytes.len() / format.size()) as u64,
             )?;
         }
-        Ok(())
+        Ok(position)
     }
 }

@@ -7,7 +7,6 @@ use fearless_simd::{Level, dispatch, f32x16, u16x16};
 
 use super::store::cast;
 use crate::formats::format::Format;
-use crate::math::number::Float;
 use crate::math::simd::{LANES, Order, read_padded};
 use crate::step::totals::Totals;
 
@@ -16,25 +15,20 @@ const SUMS: usize = 4;
 /// Short runs all land in the same few lanes, so many of them would lose digits.
 const RUNS_IN_F32: usize = 32;
 
-/// `T` stands for f32.
-pub(super) fn grad_at<T: Float>(format: Format, grads: &[u8], index: usize) -> f64 {
+fn grad_at(format: Format, grads: &[u8], index: usize) -> f64 {
     match format {
-        Format::F32 => cast::<T>(grads)[index].into(),
+        Format::F32 => cast::<f32>(grads)[index].into(),
         Format::Bf16 => cast::<half::bf16>(grads)[index].into(),
         Format::F16 => cast::<half::f16>(grads)[index].into(),
     }
 }
 
-pub(super) fn exact_totals<T: Float>(
-    format: Format,
-    grads: &[u8],
-    runs: &[Range<usize>],
-) -> Totals {
+fn exact_totals(format: Format, grads: &[u8], runs: &[Range<usize>]) -> Totals {
     let one = |grad: f64| match grad.is_finite() {
         true => Totals { squares: grad * grad, non_finite: 0 },
         false => Totals { squares: 0.0, non_finite: 1 },
     };
-    runs.iter().cloned().flatten().map(|index| one(grad_at::<T>(format, grads, index))).sum()
+    runs.iter().cloned().flatten().map(|index| one(grad_at(format, grads, index))).sum()
 }
 
 pub(super) fn totals(
@@ -58,7 +52,7 @@ pub(super) fn totals(
     match squares.is_finite() {
         true => Totals { squares: squares / f64::from(unit).powi(2), non_finite: 0 },
         // Rare: either a gradient is not finite, or the squares need the range of f64.
-        false => exact_totals::<f32>(format, grads, runs),
+        false => exact_totals(format, grads, runs),
     }
 }
 

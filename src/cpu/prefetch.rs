@@ -29,7 +29,7 @@ impl Streams {
         let mut streams = Self { arrays: [(std::ptr::null(), 0); Array::ALL.len()], count: 0 };
         // Scales are too few to matter.
         for bytes in
-            job.view.0.iter().filter(|bytes| runs.len() > RUNS_AHEAD && bytes.len() >= job.len)
+            job.arrays.0.iter().filter(|bytes| runs.len() > RUNS_AHEAD && bytes.len() >= job.len)
         {
             streams.arrays[streams.count] = (bytes.as_ptr(), bytes.len() / job.len);
             streams.count += 1;

@@ -23,7 +23,7 @@ impl Job<'_> {
     pub fn find_runs(&self, level: Level, runs: &mut Vec<Range<usize>>) {
         runs.clear();
         let Some(mask) = self.part.mask else {
-            runs.extend(self.part.has_grads.then_some(0..self.len));
+            runs.extend(self.part.trains.then_some(0..self.len));
             return;
         };
         let (row_len, skipped) = (self.part.row_len, self.start % self.part.row_len);

@@ -1,104 +1,159 @@
 //! A step on the CPU: measure, decide, update.
 
+use fearless_simd::Level;
 use rustc_hash::FxHashMap;
 
 use super::backend::OnCpu;
-use super::job::{Job, each_batch, list_jobs};
+use super::job::{Job, complete, each_batch, whole_tensors};
 use super::lent::Lent;
-use super::task::{Particulars, Task, Updater};
+use super::loops::Tally;
+use super::measure;
+use super::numbers::{Numbers, prepare};
+use super::store::CpuHome;
+use super::updater::{Scratch, Updater};
 use crate::error::Result;
 use crate::math::noise::noise_key;
-use crate::math::number::Float;
 use crate::math::simd::LANES;
+use crate::model::description::Description;
 use crate::model::layout::Array;
-use crate::optimizer::engine::Setup;
-use crate::step::status::saturate;
+use crate::model::tensor::Storage;
+use crate::optimizer::engine::Engine;
+use crate::optimizer::run::{Record, Run};
+use crate::step::statistics::Counters;
+use crate::step::status::{Decision, saturate};
 use crate::step::totals::Totals;
 
-fn repeated_column_rates(setup: &Setup) -> FxHashMap<usize, Vec<f32>> {
-    let repeat = |rates: &[f32]| rates.iter().copied().cycle().take(rates.len() + LANES).collect();
-    let rates = setup.column_rates.iter().enumerate();
-    rates.filter_map(|(tensor, rates)| Some((tensor, repeat(rates.as_ref()?)))).collect()
+/// Marks the tensors that train, and empties the jobs of those that the step leaves alone. Returns
+/// the positions of the former.
+fn assign_parts(run: &Run<CpuHome>, jobs: &mut [Job]) -> Result<Vec<usize>> {
+    let (description, mut trained) = (&run.description, Vec::with_capacity(jobs.len()));
+    for ((position, tensor, record), job) in run.tensors().zip(jobs) {
+        let reaches_grads =
+            tensor.storage == Storage::Owned || matches!(job.part.lent, Some([_, true]));
+        job.part.trains = reaches_grads && !record.settings.frozen;
+        if job.part.trains || description.options.ema_decay.is_some() {
+            job.check_reaches_weights(tensor)?;
+        } else if !description.options.zero_grads {
+            job.len = 0;
+        }
+        if job.part.trains {
+            match job.part.mask {
+                Some(mask) => description.check_mask(tensor, mask.len() as u64)?,
+                None => record.check_unmasked(tensor)?,
+            }
+            trained.push(position);
+        }
+    }
+    Ok(trained)
 }
 
-impl<T: Float> OnCpu<T> {
-    pub(super) fn run<U: Updater<T>>(&mut self, setup: &Setup, lent: Vec<Lent>) -> Result<()> {
-        let (groups, options) = (&setup.description.groups, &setup.description.options);
-        let mut jobs = list_jobs(setup, &mut self.store, &self.masks, lent)?;
+fn measure(level: Level, description: &Description, loss_scale: f32, jobs: &mut [Job]) -> Totals {
+    let sums = each_batch(jobs, |batch| {
+        let mut runs = Vec::new();
+        let measure = |job: &mut Job| {
+            job.find_runs(level, &mut runs);
+            let format = description.live_group(job.part.group).precision.grads;
+            measure::totals(level, format, loss_scale, job.arrays[Array::Grads], &runs)
+        };
+        batch.map(measure).sum::<Totals>()
+    });
+    sums.into_iter().sum()
+}
 
-        let (level, loss_scale) = (self.level, self.status.loss_scale);
-        let mut totals = Totals::default();
-        if options.measures() {
-            let sums = each_batch(&mut jobs, |batch| {
-                let mut runs = Vec::new();
-                let measure = |job: &mut Job| {
-                    job.find_runs(level, &mut runs);
-                    U::measure(
-                        level,
-                        groups[job.part.group].precision.grads,
-                        loss_scale,
-                        job.view[Array::Grads],
-                        &runs,
-                    )
-                };
-                batch.map(measure).sum::<Totals>()
+/// By position, with a vector's worth of the first rates again, so that any vector's are one slice.
+fn repeated_column_rates(run: &Run<CpuHome>) -> FxHashMap<usize, Vec<f32>> {
+    let repeat = |rates: &[f32]| rates.iter().copied().cycle().take(rates.len() + LANES).collect();
+    let rates = run.records.iter().map(|record| &record.settings.column_rates).enumerate();
+    rates.filter_map(|(position, rates)| Some((position, repeat(rates.as_ref()?)))).collect()
+}
+
+/// Returns the tallies that are not empty, with their tensors' positions.
+fn update(
+    level: Level,
+    run: &Run<CpuHome>,
+    decision: &Decision,
+    applied_steps: u32,
+    jobs: &mut [Job],
+) -> Vec<(usize, Tally)> {
+    let (options, column_rates) = (&run.description.options, repeated_column_rates(run));
+    let tallies = each_batch(jobs, |batch| {
+        let (mut scratch, mut tallies) = (Scratch::default(), Vec::new());
+        // Neighbours mostly share a group and a count, and so the costly bias corrections.
+        let mut last: Option<(_, Updater)> = None;
+        for job in batch {
+            let Record { name_hash, settings, home, .. } = &run.records[job.part.position];
+            let (counters, has_rates) =
+                (Counters { norms: None, ..home.counters }, settings.column_rates.is_some());
+            let kind = (job.part.group, counters, settings.lr_scale, has_rates);
+            last.take_if(|(last, _)| *last != kind);
+            let (_, updater) = last.get_or_insert_with(|| {
+                let group = run.description.live_group(job.part.group);
+                let numbers = Numbers::new(group, options, decision, settings.lr_scale, counters);
+                (kind, Updater::new(level, group, options, has_rates, numbers))
             });
-            totals = sums.into_iter().sum();
+            let numbers = &mut updater.task.numbers;
+            numbers.noise_key =
+                noise_key(options.seed, *name_hash, counters.step.saturating_add(1));
+            numbers.average_key = noise_key(!options.seed, *name_hash, applied_steps);
+            numbers.column_rates = if has_rates { &column_rates[&job.part.position] } else { &[] };
+            let tally = updater.update(job, &mut scratch);
+            if tally != Tally::default() {
+                tallies.push((job.part.position, tally));
+            }
         }
-        let decision = self.status.decide(options, groups[0].rule.lr(), totals);
-        if decision.skip && !options.zero_grads {
+        tallies
+    });
+    tallies.concat()
+}
+
+impl OnCpu {
+    pub(super) fn step_lent(&mut self, run: &mut Run<CpuHome>, lent: Vec<Lent>) -> Result<()> {
+        let mut jobs = whole_tensors(&run.description, lent)?;
+        let trained = assign_parts(run, &mut jobs)?;
+        self.provide_state(run, trained.iter().copied())?;
+        let mut jobs = complete(jobs, run, &mut self.store);
+
+        let (description, options) = (&run.description, run.description.options);
+        let totals = match options.measures() {
+            true => measure(self.level, description, self.status.loss_scale, &mut jobs),
+            false => Totals::default(),
+        };
+        let decision = self.status.decide(&options, description.first_group().rule.lr(), totals);
+        if decision.skip {
+            if options.zero_grads {
+                each_batch(&mut jobs, |batch| batch.for_each(|job| job.zero_grads(0..job.len)));
+            }
             return Ok(());
         }
-        for (record, job) in self.records.iter_mut().zip(&jobs).filter(|_| !decision.skip) {
-            record.count = record.count.saturating_add(job.part.has_grads.into());
+        let tallies = update(self.level, run, &decision, self.status.applied_steps, &mut jobs);
+        self.status.non_finite = saturate(tallies.iter().map(|(_, tally)| tally.non_finite).sum());
+        count_step(run, &decision, &trained);
+        if options.statistics {
+            keep_norms(run, &trained, &tallies);
         }
-
-        let (records, column_rates) = (&self.records, repeated_column_rates(setup));
-        let (max_weights, applied_steps) = (&self.max_weights, self.status.applied_steps);
-        let non_finite = each_batch(&mut jobs, |batch| {
-            let (mut scratch, mut runs, mut non_finite) = (U::Scratch::default(), Vec::new(), 0);
-            // Neighbours mostly share a group and a count, and so the costly bias corrections.
-            let mut last: Option<(_, U)> = None;
-            for job in batch {
-                let (group, record) = (&groups[job.part.group], &records[job.part.tensor]);
-                let column_rates =
-                    column_rates.get(&job.part.tensor).map_or(&[][..], Vec::as_slice);
-                let kind = (job.part.group, record.count, !column_rates.is_empty());
-                last.take_if(|(last, _)| *last != kind);
-                let (_, updater) = last.get_or_insert_with(|| {
-                    let task = Task::new(
-                        group,
-                        max_weights[job.part.group],
-                        record.count,
-                        options,
-                        &decision,
-                    );
-                    (kind, U::new(level, group, options, task, kind.2))
-                });
-                job.find_runs(level, &mut runs);
-                if decision.skip {
-                    job.zero_grads(0..job.len);
-                    continue;
-                }
-                let particulars = Particulars {
-                    noise_key: noise_key(options.seed, record.name_hash, record.count),
-                    average_key: noise_key(!options.seed, record.name_hash, applied_steps),
-                    column_rates,
-                };
-                non_finite += updater.update(job, &runs, particulars, &mut scratch);
-                if options.ema_decay.is_some() || options.zero_grads {
-                    job.invert_runs(&mut runs);
-                }
-                if options.ema_decay.is_some() {
-                    updater.move_average(job, &runs, particulars.average_key, &mut scratch);
-                }
-                if options.zero_grads {
-                    job.zero_grads_in(&runs);
-                }
-            }
-            non_finite
-        });
-        self.status.non_finite = saturate(totals.non_finite + non_finite.into_iter().sum::<u64>());
         Ok(())
+    }
+}
+
+fn count_step(run: &mut Run<CpuHome>, decision: &Decision, trained: &[usize]) {
+    for &position in trained {
+        let rule = &run.description.group_of(&run.description.tensors[position]).rule;
+        let Record { settings, home: CpuHome { counters, .. }, .. } = &mut run.records[position];
+        if !rule.declaration().running().is_empty() {
+            (_, counters.running) = prepare(rule, decision, settings.lr_scale, *counters);
+        }
+        counters.step = counters.step.saturating_add(1);
+    }
+}
+
+fn keep_norms(run: &mut Run<CpuHome>, trained: &[usize], tallies: &[(usize, Tally)]) {
+    let mut sums = vec![None; run.records.len()];
+    trained.iter().for_each(|&position| sums[position] = Some(Tally::default()));
+    for &(position, tally) in tallies {
+        sums[position] = sums[position].map(|sum| sum + tally);
+    }
+    for (record, sum) in run.records.iter_mut().zip(sums) {
+        record.home.counters.norms =
+            sum.map(|sum| sum.squares.map(|squares| squares.sqrt() as f32));
     }
 }

@@ -1,49 +1,33 @@
 //! Host memory for the arrays that the optimizer owns.
 
-use std::marker::PhantomData;
+use std::num::NonZeroU64;
 use std::ops::Range;
 
 use bytemuck::Pod;
-use rayon::prelude::*;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::error::{Error, Result};
-use crate::formats::format::Format;
-use crate::math::number::Float;
-use crate::model::description::{Description, TensorId};
-use crate::model::layout::{Array, Coding, PerArray, Span};
+use crate::model::description::Description;
+use crate::model::layout::{Array, Lot, Span};
 use crate::optimizer::memory;
-use crate::optimizer::memory::Memory;
-
-/// A tensor's arrays as bytes. Those it lacks are empty.
-pub(super) type View<'a> = PerArray<&'a mut [u8]>;
+use crate::optimizer::memory::{Memory, Usage};
+use crate::optimizer::run::{Record, Run};
+use crate::step::statistics::Counters;
 
 const CACHE_LINE: u64 = 64;
 const PAGE: u64 = 4096;
-/// Arrays start this far apart within a page, so that their streams use different cache sets
-/// and a load is not mistaken for an earlier store.
+/// In a large bank, arrays start this far apart within a page, so that their streams use different
+/// cache sets and a load is not mistaken for an earlier store.
 const SKEW: u64 = 7 * CACHE_LINE;
+const LARGE_BANK: u64 = 1 << 20;
 
-/// Allocated together. All tensors' weights come first, then all gradients and so on, which
-/// makes many small tensors stream like one large one.
-struct Bank {
-    memory: Memory,
-    /// In the order of their addresses.
-    parts: Vec<(TensorId, Array, Range<usize>)>,
-}
-
-pub(super) struct Store<T> {
-    banks: Vec<Option<Bank>>,
-    /// For each tensor, its bank and where its arrays start.
-    homes: Vec<(usize, PerArray<usize>)>,
-    float: PhantomData<T>,
-}
-
-/// The size of that many elements, with `T` standing for f32.
-pub(super) fn bytes_of<T>(coding: Coding, elements: u64) -> u64 {
-    match coding {
-        Coding::Float(Format::F32) => elements * size_of::<T>() as u64,
-        _ => coding.bytes(elements),
-    }
+/// What the backend keeps for one tensor.
+#[derive(Debug, Default)]
+pub struct CpuHome {
+    /// For each [`Lot`], the key of its bank.
+    banks: [Option<NonZeroU64>; Lot::ALL.len()],
+    pub(super) counters: Counters,
+    pub(super) mask: Option<Vec<u32>>,
 }
 
 // An absent array is an empty slice, whose address need not be aligned.
@@ -55,125 +39,170 @@ pub(super) fn cast_mut<E: Pod>(bytes: &mut [u8]) -> &mut [E] {
     if bytes.is_empty() { &mut [] } else { bytemuck::cast_slice_mut(bytes) }
 }
 
+/// One tensor's array within a bank.
+struct Entry {
+    position: usize,
+    array: Array,
+    range: Range<usize>,
+}
+
+/// One lot of some tensors, allocated together. All their weights come first, then all gradients
+/// and so on, which makes many small tensors stream like one large one.
+pub(super) struct Bank {
+    lot: Lot,
+    memory: Memory,
+    /// By array and then by position, which is also the order of their addresses.
+    entries: Vec<Entry>,
+    /// The bytes of the entries that have left.
+    freed: u64,
+}
+
 impl Bank {
-    fn new<T>(description: &Description, ids: &[TensorId]) -> Result<Self> {
-        let layouts: Vec<_> =
-            ids.iter().map(|id| description.owned_layout(&description.tensors[id.0])).collect();
-        let (mut parts, mut end) = (Vec::new(), 0_u64);
-        for array in Array::ALL {
-            end = end.next_multiple_of(PAGE) + array as u64 * SKEW;
-            for (&id, layout) in ids.iter().zip(&layouts) {
-                let Some(coding) = layout[array] else { continue };
-                let len = bytes_of::<T>(coding, description.tensors[id.0].elements());
-                let start = end.next_multiple_of(if len >= PAGE {
-                    CACHE_LINE
-                } else {
-                    size_of::<f64>() as u64
-                });
-                end = start + len;
-                parts.push((id, array, start as usize..end as usize));
-            }
+    /// Zeroed, for the tensors at `positions`.
+    pub fn new(description: &Description, lot: Lot, positions: &[usize]) -> Result<Self> {
+        let mut sizes = Vec::new();
+        for &position in positions {
+            let tensor = &description.tensors[position];
+            let codings = description.layout(tensor).owned(lot, tensor.storage).codings();
+            let lens =
+                codings.map(|(array, coding)| (array, position, coding.bytes(tensor.elements())));
+            sizes.extend(lens.filter(|&(.., len)| len > 0));
         }
-        let memory = memory::zeroed(end)
-            .ok_or_else(|| Error::OutOfMemory { what: description.allocation_label(ids, end) })?;
-        Ok(Self { memory, parts })
+        sizes.sort_by_key(|&(array, position, _)| (array.index(), position));
+        let is_large = sizes.iter().map(|&(.., len)| len).sum::<u64>() >= LARGE_BANK;
+        let (mut entries, mut end) = (Vec::<Entry>::with_capacity(sizes.len()), 0_u64);
+        for (array, position, len) in sizes {
+            if is_large && entries.last().is_none_or(|last| last.array != array) {
+                end += (array.index() as u64 * SKEW).wrapping_sub(end) % PAGE;
+            }
+            let start = end.next_multiple_of(if len >= PAGE { CACHE_LINE } else { 4 });
+            end = start + len;
+            entries.push(Entry { position, array, range: start as usize..end as usize });
+        }
+        let too_large =
+            || Error::OutOfMemory { what: description.allocation_label(positions, end) };
+        Ok(Self { lot, memory: memory::zeroed(end).ok_or_else(too_large)?, entries, freed: 0 })
+    }
+
+    /// Empty for an array that it does not hold.
+    fn range(&self, position: usize, array: Array) -> Range<usize> {
+        let key = |entry: &Entry| (entry.array.index(), entry.position);
+        let found = self.entries.binary_search_by_key(&(array.index(), position), key);
+        found.map_or(0..0, |index| self.entries[index].range.clone())
+    }
+
+    pub fn array_mut(&mut self, position: usize, array: Array) -> &mut [u8] {
+        let range = self.range(position, array);
+        &mut self.memory[range]
     }
 }
 
-impl<T: Float> Store<T> {
-    pub fn new(description: &Description) -> Result<Self> {
-        let ids: Vec<_> = description.tensors().map(|(id, _)| id).collect();
-        let mut store = Self {
-            banks: Vec::new(),
-            homes: vec![Default::default(); ids.len()],
-            float: PhantomData,
-        };
-        store.adopt(Bank::new::<T>(description, &ids)?);
-        Ok(store)
-    }
+#[derive(Default)]
+pub(super) struct Store {
+    banks: FxHashMap<NonZeroU64, Bank>,
+    banks_made: u64,
+}
 
-    /// Makes `bank` the home of its tensors, and frees the banks that this empties.
-    fn adopt(&mut self, bank: Bank) {
-        let index = self.banks.iter().take_while(|bank| bank.is_some()).count();
-        for (id, array, range) in &bank.parts {
-            let (home, starts) = &mut self.homes[id.0];
-            (*home, starts[*array]) = (index, range.start);
-        }
-        self.banks.resize_with(self.banks.len().max(index + 1), || None);
-        self.banks[index] = Some(bank);
-        for (index, slot) in self.banks.iter_mut().enumerate() {
-            slot.take_if(|bank| {
-                bank.parts.retain(|(id, ..)| self.homes[id.0].0 == index);
-                bank.parts.is_empty()
-            });
-        }
-    }
+fn byte_range(description: &Description, span: &Span) -> Range<usize> {
+    let Range { start, end } = description.byte_range(span);
+    start as usize..end as usize
+}
 
+impl Store {
     pub fn bytes(&self) -> u64 {
-        self.banks.iter().flatten().map(|bank| bank.memory.len() as u64).sum()
+        self.banks.values().map(|bank| bank.memory.len() as u64).sum()
     }
 
-    fn locate(&self, description: &Description, span: &Span) -> (usize, Range<usize>) {
-        let (bank, starts) = self.homes[span.tensor.0];
-        let coding = description.coding(span.tensor, span.array);
-        let at = |element| starts[span.array] + bytes_of::<T>(coding, element) as usize;
-        (bank, at(span.elements.start)..at(span.elements.end))
+    /// Makes `bank` the home of its lot for the tensors at `positions`.
+    pub fn adopt(&mut self, records: &mut [Record<CpuHome>], positions: &[usize], bank: Bank) {
+        self.release(records, bank.lot, positions);
+        if !bank.entries.is_empty() {
+            let key = NonZeroU64::MIN.saturating_add(self.banks_made);
+            for entry in &bank.entries {
+                records[entry.position].home.banks[bank.lot as usize] = Some(key);
+            }
+            self.banks.insert(key, bank);
+            self.banks_made += 1;
+        }
     }
 
-    pub fn span(&self, description: &Description, span: &Span) -> &[u8] {
-        let (bank, range) = self.locate(description, span);
-        &self.banks[bank].as_ref().expect("an owned array has a bank").memory[range]
-    }
-
-    pub fn span_mut(&mut self, description: &Description, span: &Span) -> &mut [u8] {
-        let (bank, range) = self.locate(description, span);
-        &mut self.banks[bank].as_mut().expect("an owned array has a bank").memory[range]
-    }
-
-    /// Gives `take` every array of every tensor.
-    pub fn hand_out<'a>(&'a mut self, mut take: impl FnMut(TensorId, Array, &'a mut [u8])) {
-        for Bank { memory, parts } in self.banks.iter_mut().flatten() {
-            let (mut rest, mut position) = (&mut memory[..], 0);
-            for (id, array, range) in parts {
-                let bytes;
-                (bytes, rest) = rest[range.start - position..].split_at_mut(range.len());
-                take(*id, *array, bytes);
-                position = range.end;
+    /// Takes the tensors' `lot` out of its banks, and frees the banks that this empties.
+    pub fn release(&mut self, records: &mut [Record<CpuHome>], lot: Lot, positions: &[usize]) {
+        let left: FxHashSet<_> = positions
+            .iter()
+            .filter_map(|&at| records[at].home.banks[lot as usize].take())
+            .collect();
+        for key in left {
+            let Bank { entries, freed, .. } =
+                self.banks.get_mut(&key).expect("a bank stays while it has tensors");
+            let has_left =
+                |entry: &mut Entry| records[entry.position].home.banks[lot as usize].is_none();
+            *freed += entries
+                .extract_if(.., has_left)
+                .map(|entry| entry.range.len().next_multiple_of(4) as u64)
+                .sum::<u64>();
+            if entries.is_empty() {
+                self.banks.remove(&key);
             }
         }
     }
 
-    /// Moves `ids` into a new bank in which row `i` is old row `origins[i]`, or fresh.
-    pub fn gather(
-        &mut self,
-        old: &Description,
-        resized: &Description,
-        ids: &[TensorId],
-        origins: &[u32],
-    ) -> Result<()> {
-        let mut bank = Bank::new::<T>(resized, ids)?;
-        for (id, array, range) in bank.parts.iter().filter(|(.., range)| !range.is_empty()) {
-            let source = self.span(old, &old.whole(*id, *array));
-            let row_bytes = range.len() / origins.len();
-            let word = old.initial_word(&old.tensors[id.0], *array);
-            let fresh = match old.coding(*id, *array) {
-                Coding::Float(Format::F32) => {
-                    bytemuck::bytes_of(&T::from(f32::from_bits(word))).to_vec()
-                }
-                _ => word.to_le_bytes().to_vec(),
-            };
-            let rows = bank.memory[range.clone()].par_chunks_mut(row_bytes).zip(origins);
-            rows.with_min_len(1024).for_each(|(row, &origin)| {
-                match source.chunks_exact(row_bytes).nth(origin as usize) {
-                    Some(old_row) => row.copy_from_slice(old_row),
-                    None => row
-                        .iter_mut()
-                        .zip(fresh.iter().cycle())
-                        .for_each(|(byte, fresh)| *byte = *fresh),
-                }
-            });
+    /// For tensors whose records are about to be removed. `positions` ascend.
+    pub fn remove(&mut self, records: &mut [Record<CpuHome>], positions: &[usize]) {
+        Lot::ALL.into_iter().for_each(|lot| self.release(records, lot, positions));
+        for entry in self.banks.values_mut().flat_map(|bank| &mut bank.entries) {
+            entry.position -= positions.partition_point(|&removed| removed < entry.position);
         }
-        self.adopt(bank);
-        Ok(())
+    }
+
+    /// The tensors that should move, because their banks of `lot` have too much unused room.
+    pub fn stranded(&self, lot: Lot) -> Vec<usize> {
+        let usages = self.banks.values().filter(|bank| bank.lot == lot).map(|bank| {
+            let size = bank.memory.len() as u64;
+            (bank, Usage { used: size.saturating_sub(bank.freed), size })
+        });
+        let entries = memory::wasteful(usages).flat_map(|bank| &bank.entries);
+        let mut positions: Vec<_> = entries.map(|entry| entry.position).collect();
+        positions.sort_unstable();
+        positions.dedup();
+        positions
+    }
+
+    /// Empty for an array that the tensor does not have.
+    pub fn array(&self, run: &Run<CpuHome>, position: usize, array: Array) -> &[u8] {
+        let bank =
+            run.records[position].home.banks[array.lot() as usize].map(|key| &self.banks[&key]);
+        bank.map_or(&[], |bank| &bank.memory[bank.range(position, array)])
+    }
+
+    pub fn span(&self, run: &Run<CpuHome>, span: &Span) -> &[u8] {
+        &self.array(run, span.tensor, span.array)[byte_range(&run.description, span)]
+    }
+
+    pub fn span_mut(&mut self, run: &Run<CpuHome>, span: &Span) -> &mut [u8] {
+        let key = run.records[span.tensor].home.banks[span.array.lot() as usize];
+        let array = key
+            .and_then(|key| self.banks.get_mut(&key))
+            .map(|bank| bank.array_mut(span.tensor, span.array));
+        &mut array.unwrap_or_default()[byte_range(&run.description, span)]
+    }
+
+    /// Gives `take` every array of every tensor, with the tensor's position.
+    pub fn hand_out<'a>(&'a mut self, mut take: impl FnMut(usize, Array, &'a mut [u8])) {
+        for Bank { memory, entries, .. } in self.banks.values_mut() {
+            let (mut rest, mut passed) = (&mut memory[..], 0);
+            for Entry { position, array, range } in entries {
+                let bytes;
+                (bytes, rest) = rest[range.start - passed..].split_at_mut(range.len());
+                take(*position, *array, bytes);
+                passed = range.end;
+            }
+        }
+    }
+}
+
+impl std::fmt::Debug for Store {
+    fn fmt(&self, out: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        out.debug_struct("Store").field("bytes", &self.bytes()).finish_non_exhaustive()
     }
 }

@@ -2,7 +2,7 @@
 
 use fearless_simd::Level;
 
-use super::mode::COMMON;
+use super::specialty::SPECIALTIES;
 use crate::math::simd::tests::levels;
 use crate::model::layout::Array;
 use crate::*;
@@ -10,17 +10,17 @@ use crate::*;
 const LEN: usize = 1100;
 const STEPS: u32 = 3;
 
-/// Every rule in every mode that has a loop of its own.
+/// Every rule in all formats that have a loop of their own.
 fn groups() -> impl Iterator<Item = Group> {
-    let precisions = COMMON.map(|mode| Precision {
-        params: mode.params,
-        grads: mode.grads,
-        state: mode.state,
-        master_weights: mode.master,
+    let precisions = SPECIALTIES.into_iter().flatten().map(|formats| Precision {
+        params: formats.params,
+        grads: formats.grads,
+        state: formats.state,
+        master_weights: formats.master,
         rounding: Rounding::Stochastic,
     });
     let groups = Rule::variants().into_iter().flat_map(move |rule| {
-        precisions.map(|precision| Group::new(rule.with_lr(0.25)).precision(precision))
+        precisions.clone().map(move |precision| Group::new(rule.with_lr(0.25)).precision(precision))
     });
     groups.filter(|group| group.rule.supports(group.precision.state))
 }
@@ -37,7 +37,7 @@ fn description(group: Group, options: StepOptions) -> (Description, TensorId) {
     (description, id)
 }
 
-fn train<T: Float>(optimizer: &mut Optimizer<OnCpu<T>>, id: TensorId) {
+fn train(optimizer: &mut Optimizer<impl Backend>, id: TensorId) {
     optimizer.write_weights(id, &values(0)).unwrap();
     for step in 1..=STEPS {
         optimizer.write_grads(id, &values(step)).unwrap();
@@ -49,19 +49,15 @@ fn trained(level: Level, group: Group, options: StepOptions, mask: Option<&[u32]
     let (description, id) = description(group, options);
     let mut optimizer = CpuOptimizer::new(description).unwrap();
     optimizer.backend.level = level;
-    optimizer.backend.masks[0] = mask.map(<[u32]>::to_vec);
+    optimizer.write_mask(id, mask).unwrap();
     train(&mut optimizer, id);
     optimizer
 }
 
 /// The stored bytes of the weights, the state and the master copy.
 fn arrays(optimizer: &CpuOptimizer) -> Vec<&[u8]> {
-    let description = optimizer.description();
-    let layout = description.layout(&description.tensors[0]);
-    let kept =
-        Array::ALL.into_iter().filter(|&array| layout[array].is_some() && array != Array::Grads);
-    let whole = |array| description.whole(TensorId(0), array);
-    kept.map(|array| optimizer.backend.store.span(description, &whole(array))).collect()
+    let kept = Array::ALL.into_iter().filter(|&array| array != Array::Grads);
+    kept.map(|array| optimizer.backend.store.array(&optimizer.run, 0, array)).collect()
 }
 
 #[test]
@@ -79,8 +75,8 @@ fn every_instruction_set_matches_the_reference() {
 }
 
 #[test]
-fn the_loop_for_any_mode_gives_the_bits_of_a_common_one() {
-    // No gradient reaches this limit, but no common mode has one.
+fn the_general_loop_gives_the_bits_of_a_special_one() {
+    // No gradient reaches this limit, but only the general loop clips.
     let clipped = StepOptions { max_grad_value: Some(2.0), ..StepOptions::default() };
     for group in groups() {
         let [common, any] = [StepOptions::default(), clipped]
@@ -90,7 +86,7 @@ fn the_loop_for_any_mode_gives_the_bits_of_a_common_one() {
 }
 
 #[test]
-fn the_careful_loop_gives_the_bits_of_the_hasty_one() {
+fn the_guarded_loop_gives_the_bits_of_the_fast_one() {
     let mut random = fastrand::Rng::with_seed(1);
     // Runs that are listed by vector, and runs that get a tile each and start anywhere.
     let masks: [Vec<u32>; 2] = [2, 150].map(|odds| (0..LEN).map(|_| random.u32(..odds)).collect());

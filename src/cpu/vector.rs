@@ -7,12 +7,11 @@ use fearless_simd::{f32x16, mask32x16, u8x16, u16x16, u32x16};
 use super::prefetch::prefetch;
 use crate::formats::format::Format;
 use crate::formats::weights::full_weights;
-use crate::math::guards::Guards;
 use crate::math::simd::{LANES, Order, read_padded, write_cut};
 
-/// If `CAREFUL`, the arrays may end within it, and any value may be stored.
+/// If `GUARDED`, the arrays may end within it, and any value may be stored.
 #[derive(Clone, Copy)]
-pub(super) struct Vector<S, const CAREFUL: bool> {
+pub(super) struct Vector<S, const GUARDED: bool> {
     pub simd: S,
     /// Counted in vectors.
     pub index: usize,
@@ -20,13 +19,11 @@ pub(super) struct Vector<S, const CAREFUL: bool> {
     pub ahead: usize,
 }
 
-impl<S: Simd, const CAREFUL: bool> Vector<S, CAREFUL> {
-    pub const GUARDS: Guards = if CAREFUL { Guards::On } else { Guards::Off };
-
+impl<S: Simd, const GUARDED: bool> Vector<S, GUARDED> {
     #[cfg_attr(optimized, inline(always))]
     fn read<E: Pod, const SIZE: usize>(self, array: &[u8]) -> [E; LANES] {
         prefetch(array.as_ptr().wrapping_add((self.index + self.ahead) * SIZE));
-        if CAREFUL {
+        if GUARDED {
             return read_padded(array.get(self.index * SIZE..).unwrap_or_default());
         }
         bytemuck::cast(array.as_chunks::<SIZE>().0[self.index])
@@ -34,7 +31,7 @@ impl<S: Simd, const CAREFUL: bool> Vector<S, CAREFUL> {
 
     #[cfg_attr(optimized, inline(always))]
     fn write<E: Pod, const SIZE: usize>(self, array: &mut [u8], values: [E; LANES]) {
-        if CAREFUL {
+        if GUARDED {
             return write_cut(values, array.get_mut(self.index * SIZE..).unwrap_or_default());
         }
         array.as_chunks_mut::<SIZE>().0[self.index] = bytemuck::cast(values);
@@ -98,7 +95,7 @@ impl<S: Simd, const CAREFUL: bool> Vector<S, CAREFUL> {
         if format == Format::F32 {
             return self.store_wide(array, values, only);
         }
-        let mut stored = format.narrow(order, values, noise, Self::GUARDS);
+        let mut stored = format.narrow(order, values, noise, GUARDED);
         if let Some(only) = only {
             let only = order.gather(only.to_vector().cast_unsigned());
             stored = (stored & only) | (self.halves(array) & !only);

@@ -7,7 +7,6 @@ use fearless_simd::{Level, dispatch, f32x16, u16x16, u32x16};
 use serde::{Deserialize, Serialize};
 
 use super::{bf16, f16};
-use crate::math::guards::Guards;
 use crate::math::simd::{LANES, Order, read_padded, write_cut};
 
 /// The format of weights or gradients.
@@ -53,20 +52,20 @@ impl Format {
         if self == Self::F16 { f16::widen(stored) } else { bf16::widen(order, stored) }
     }
 
-    /// For a 16-bit format. It saturates at the largest finite value, though bf16 without guards
-    /// needs values within `HUGE`. `noise` holds uniform 16-bit draws; `None` rounds to nearest.
+    /// For a 16-bit format. It stops at the largest finite value, which bf16 needs only for values
+    /// past `HUGE`, and does only if it `saturates`. `noise` holds uniform 16-bit draws; `None` rounds to nearest.
     #[inline(always)]
     pub(crate) fn narrow<S: Simd>(
         self,
         order: Order,
         values: f32x16<S>,
         noise: Option<u32x16<S>>,
-        guards: Guards,
+        saturates: bool,
     ) -> u16x16<S> {
         if self == Self::F16 {
             f16::narrow(values, noise)
         } else {
-            bf16::narrow(order, values, noise, guards)
+            bf16::narrow(order, values, noise, saturates)
         }
     }
 
@@ -105,11 +104,12 @@ impl Format {
     }
 
     /// The largest finite value.
+    #[inline(always)]
     pub(crate) fn max(self) -> f32 {
         match self {
             Self::F32 => f32::MAX,
-            Self::Bf16 => half::bf16::MAX.into(),
-            Self::F16 => half::f16::MAX.into(),
+            Self::Bf16 => half::bf16::MAX.to_f32_const(),
+            Self::F16 => half::f16::MAX.to_f32_const(),
         }
     }
 }

@@ -7,7 +7,6 @@ use super::format::Format;
 use super::format::Format::{Bf16, F16};
 use super::int8;
 use super::int8::SignedCode;
-use crate::math::guards::Guards;
 use crate::math::noise::{Noise, noise_key};
 use crate::math::simd::tests::levels;
 use crate::math::simd::{LANES, Order};
@@ -21,7 +20,7 @@ pub(crate) fn widen(level: Level, format: Format, stored: u16) -> f32 {
 pub(crate) fn narrow(level: Level, format: Format, value: f32, noise: Option<u32>) -> u16 {
     dispatch!(level, simd => {
         let noise = noise.map(|noise| u32x16::splat(simd, noise));
-        format.narrow(Order::Plain, f32x16::splat(simd, value), noise, Guards::On)[0]
+        format.narrow(Order::Plain, f32x16::splat(simd, value), noise, true)[0]
     })
 }
 

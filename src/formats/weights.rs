@@ -4,7 +4,6 @@ use fearless_simd::prelude::*;
 use fearless_simd::{Level, dispatch, f32x16, u16x16, u32x16};
 
 use super::format::Format;
-use crate::math::guards::Guards;
 use crate::math::number::{HUGE, Number};
 use crate::math::simd::{LANES, Order, read_padded, write_cut};
 
@@ -16,7 +15,7 @@ pub(crate) fn full_weights<S: Simd>(
     stored: u16x16<S>,
     master: f32x16<S>,
 ) -> f32x16<S> {
-    let current = format.narrow(Order::Plain, master, None, Guards::Off).simd_eq(stored);
+    let current = format.narrow(Order::Plain, master, None, false).simd_eq(stored);
     if current.all_true() {
         return master;
     }
@@ -59,7 +58,7 @@ pub(crate) fn next_average<S: Simd>(
     share: f32,
     noise: u32x16<S>,
 ) -> f32x16<S> {
-    let moved = add_unbiased(old, Guards::On.within(weight - old, HUGE) * share, noise);
-    let average = old.if_zero_bits(weight, Guards::On.within(moved, HUGE));
+    let moved = add_unbiased(old, (weight - old).within(HUGE as f32) * share, noise);
+    let average = old.if_zero_bits(weight, moved.within(HUGE as f32));
     weight.is_finite().select(average.if_zero_bits(old.constant(-0.0), average), old)
 }

@@ -3,20 +3,15 @@
 //! Every dispatch costs a launch and a barrier. So where tensors have a buffer each, a dispatch
 //! binds as many of those buffers as the device allows, and each chunk picks its own.
 
-use std::sync::Arc;
-
 use rustc_hash::FxHashMap;
 
 use super::device::Gpu;
-use super::plan::{Site, Window};
+use super::plan::{BankBuffers, Site, Window};
 use super::range::BufferRange;
-use super::store::Bank;
 use super::variant::{Pass, Variant};
 
 /// Storage buffers that every kernel binds: the one it reports to, and the plan.
 const TABLE_BINDINGS: u32 = 2;
-/// More would save few launches, and each one lengthens the shader.
-const MAX_BINDINGS: u32 = 64;
 
 pub(super) struct Dispatch {
     pub variant: Variant,
@@ -39,14 +34,13 @@ type Windows<'a> = [Option<Window<'a>>; 2];
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 struct Kind<'a> {
     variant: Variant,
-    /// Null if the pass needs no state.
-    bank: *const Bank,
+    /// Those of [`Variant::bank_buffers`].
+    banks: BankBuffers<'a>,
     mask: Option<Window<'a>>,
 }
 
 struct Batch<'a> {
     kind: Kind<'a>,
-    bank: &'a Bank,
     windows: [Vec<Window<'a>>; 2],
 }
 
@@ -101,8 +95,7 @@ impl<'a> Batch<'a> {
         let slots = self.slots(gpu, self.windows.each_ref().map(Vec::len));
         let variant = Variant { slots, ..self.kind.variant };
         let mut bindings = Vec::from_iter(self.kind.mask.map(|mask| Some(mask.range())));
-        let state = variant.state_buffers().map(|buffer| self.bank[buffer].as_ref());
-        bindings.extend(state.map(|buffer| buffer.map(BufferRange::whole)));
+        bindings.extend(self.kind.banks.into_iter().flatten().map(BufferRange::whole).map(Some));
         for (windows, slots) in self.windows.iter().zip(slots) {
             bindings.extend((0..slots as usize).map(|slot| windows.get(slot).map(Window::range)));
         }
@@ -112,7 +105,7 @@ impl<'a> Batch<'a> {
 
 /// Adds the dispatches of one pass, and returns each site's seat in them. `variant` says which
 /// kernel takes a site, if any.
-pub(super) fn batch(
+pub(super) fn batch_sites(
     gpu: &Gpu,
     sites: &[Site],
     variant: impl Fn(&Site) -> Option<Variant>,
@@ -126,13 +119,14 @@ pub(super) fn batch(
             seats.push(None);
             continue;
         };
-        let needs_bank = variant.state_buffers().next().is_some();
-        let bank = if needs_bank { Arc::as_ptr(site.bank) } else { std::ptr::null() };
-        let kind = Kind { variant, bank, mask: site.mask };
-        let windows = [
-            site.weights.filter(|_| variant.pass != Pass::Measure),
-            site.grads.filter(|_| !variant.shared),
-        ];
+        let measures = variant.pass == Pass::Measure;
+        let kind = Kind {
+            variant,
+            banks: site.banks.map(|buffer| buffer.filter(|_| !measures)),
+            mask: site.mask,
+        };
+        let windows =
+            [site.windows[0].filter(|_| !measures), site.windows[1].filter(|_| !variant.shared)];
         let seat = seated.entry((kind, windows)).or_insert_with(|| {
             let joins = site.elements <= gpu.largest_batched();
             let roomy = filling
@@ -141,7 +135,7 @@ pub(super) fn batch(
                 .filter(|&index: &usize| joins && batches[index].has_room(gpu, windows));
             let index = roomy.unwrap_or_else(|| {
                 filling.extend(joins.then_some((kind, batches.len())));
-                batches.push(Batch { kind, bank: site.bank, windows: Default::default() });
+                batches.push(Batch { kind, windows: Default::default() });
                 batches.len() - 1
             });
             Seat { dispatch: dispatches.len() + index, slots: batches[index].add(windows) }
@@ -153,17 +147,6 @@ pub(super) fn batch(
 }
 
 impl Gpu {
-    /// How many storage buffers a kernel may bind.
-    pub(super) fn storage_bindings(&self) -> u32 {
-        let limits = &self.limits;
-        // Metal counts uniforms against the same limit, and a kernel has up to two.
-        let with_uniforms = limits.max_buffers_and_acceleration_structures_per_shader_stage;
-        limits
-            .max_storage_buffers_per_shader_stage
-            .min(with_uniforms.saturating_sub(2))
-            .clamp(8, MAX_BINDINGS)
-    }
-
     /// Picking a binding costs a little at every access. Past this many elements, that outweighs
     /// a launch. A software adapter pays far more, because it walks through every branch.
     fn largest_batched(&self) -> u64 {

@@ -2,43 +2,17 @@
 
 use std::sync::Arc;
 
-use super::backend::ALIGNMENT;
 use super::faults;
 use super::pipelines::Pipelines;
+use super::range::ALIGNMENT;
+use super::shape::KernelShape;
 use crate::check;
 use crate::error::{Error, Result};
 use crate::optimizer::blocking::block_on;
 
+/// More storage bindings would save few launches, and each one lengthens the shader.
+const MAX_BINDINGS: u32 = 64;
 const MIN_BINDING_BYTES: u64 = 4096;
-
-/// How much one workgroup takes. Results do not depend on it, except for the last digits of the
-/// gradient norm; `fusestep bench --tune` finds the fastest for a device.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct KernelShape {
-    /// The workgroup size: a power of two from 8 to 256.
-    pub threads: u32,
-    /// How many times each thread takes four elements: from 1 to 32.
-    pub rounds: u32,
-}
-
-impl KernelShape {
-    /// The default on a GPU.
-    pub const HARDWARE: Self = Self { threads: 256, rounds: 4 };
-    /// The default on a software adapter, which pays for every thread and every barrier.
-    pub const SOFTWARE: Self = Self { threads: 8, rounds: 32 };
-
-    /// Shaders keep a set of rounds in the bits of a word.
-    const MAX_ROUNDS: u32 = 32;
-
-    /// The shape with up to `factor` times the rounds.
-    pub(super) fn longer(self, factor: u32) -> Self {
-        Self { rounds: (factor * self.rounds).min(Self::MAX_ROUNDS), ..self }
-    }
-
-    pub(super) fn chunk_elements(self) -> u64 {
-        u64::from(self.threads * self.rounds * 4)
-    }
-}
 
 /// A device to make optimizers on. Clones share it, and its compiled pipelines.
 #[derive(Clone, Debug)]
@@ -46,6 +20,7 @@ pub struct Gpu {
     pub(super) device: wgpu::Device,
     pub(super) queue: wgpu::Queue,
     pub(super) limits: wgpu::Limits,
+    is_software: bool,
     pub(super) shape: KernelShape,
     pub(super) pipelines: Arc<Pipelines>,
 }
@@ -147,15 +122,15 @@ impl Gpu {
                 "its limit `{name}` is {has}, and fusestep needs {needed}"
             )));
         }
+        faults::check_alive(device)?;
         let is_software = device.adapter_info().device_type == wgpu::DeviceType::Cpu;
         Ok(Self {
             device: device.clone(),
             queue: queue.clone(),
             limits,
+            is_software,
             shape: if is_software { KernelShape::SOFTWARE } else { KernelShape::HARDWARE },
-            pipelines: Arc::new(faults::guarded_now(device, "the pipeline layouts", || {
-                Ok(Pipelines::new(device))
-            })?),
+            pipelines: Arc::new(Pipelines::new(device)),
         })
     }
 
@@ -203,7 +178,18 @@ impl Gpu {
 
     /// Whether the adapter runs shaders on the CPU.
     pub fn is_software(&self) -> bool {
-        self.device.adapter_info().device_type == wgpu::DeviceType::Cpu
+        self.is_software
+    }
+
+    /// How many storage buffers a kernel may bind.
+    pub(super) fn storage_bindings(&self) -> u32 {
+        let limits = &self.limits;
+        // Metal counts uniforms against the same limit, and a kernel has up to two.
+        let with_uniforms = limits.max_buffers_and_acceleration_structures_per_shader_stage;
+        limits
+            .max_storage_buffers_per_shader_stage
+            .min(with_uniforms.saturating_sub(2))
+            .clamp(8, MAX_BINDINGS)
     }
 
     /// The most bytes in one binding. Shaders index bytes with 32 signed bits on some backends.

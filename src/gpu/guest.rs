@@ -1,16 +1,14 @@
 //! The calls that put a step inside someone else's wgpu program.
 
-use std::sync::mpsc::{Receiver, TryRecvError, channel};
-
-use super::backend::{GpuOptimizer, OnGpu, STATUS_BYTES};
+use super::backend::{GpuOptimizer, OnGpu, lent};
 use super::device::Gpu;
 use super::faults;
+use super::pending::PendingReport;
 use super::range::BufferRange;
-use crate::error::{Error, Result};
-use crate::model::description::{Tensor, TensorId};
+use crate::error::Result;
 use crate::model::layout::Array;
-use crate::optimizer::engine::{Change, Engine};
-use crate::step::status::{Report, Status};
+use crate::model::tensor::TensorId;
+use crate::optimizer::blocking::block_on;
 
 impl GpuOptimizer {
     /// Records a step into `encoder`, without submitting, polling or reading back.
@@ -21,26 +19,22 @@ impl GpuOptimizer {
     /// that were recorded earlier.
     pub fn record(&mut self, encoder: &mut wgpu::CommandEncoder) -> Result<()> {
         faults::check_alive(&self.backend.gpu.device)?;
-        self.backend.record(self.setup.whole()?, encoder)
+        self.run.check_whole("record a step")?;
+        self.backend.record(&mut self.run, encoder)
     }
 
     /// Records a copy of the report as it stands at this point of `encoder`.
     pub fn record_report(&self, encoder: &mut wgpu::CommandEncoder) -> Result<PendingReport> {
-        let gpu = &self.backend.gpu;
-        let staging =
-            faults::guarded_now(&gpu.device, "a report", || Ok(gpu.readable(STATUS_BYTES)))?;
-        encoder.copy_buffer_to_buffer(&self.backend.control, 0, &staging, 0, STATUS_BYTES);
-        let (sender, mapped) = channel();
-        encoder.map_buffer_on_submit(&staging, wgpu::MapMode::Read, .., move |result| {
-            drop(sender.send(result))
-        });
-        Ok(PendingReport { device: gpu.device.clone(), staging, mapped, arrived: None })
+        let watched = self.run.records.iter().filter(|_| self.description().options.statistics);
+        let ids = watched.map(|record| record.id).collect();
+        PendingReport::record(&self.backend.gpu, &self.backend.shared.control, ids, encoder)
     }
 
-    /// The dispatches in the next step. Builds its pipelines, if they are not yet built.
+    /// The dispatches in the next step. Builds its pipelines and allocates its state, if that is
+    /// not yet done.
     pub fn dispatches(&mut self) -> Result<usize> {
         faults::check_alive(&self.backend.gpu.device)?;
-        Ok(self.backend.refresh(&self.setup)?.0.dispatches())
+        Ok(self.backend.refresh(&mut self.run)?.0.dispatches())
     }
 
     /// Lends a borrowed tensor's weights, until they are bound again. The buffer needs the usage
@@ -56,21 +50,20 @@ impl GpuOptimizer {
     }
 
     fn bind(&mut self, id: TensorId, array: Array, range: Option<BufferRange>) -> Result<()> {
-        let description = &self.setup.description;
-        let tensor = description.tensor(id)?;
-        tensor.check_borrows(array)?;
+        let (description, position) = (self.description(), self.description().position(id)?);
+        let tensor = &description.tensors[position];
+        tensor.check_borrows(array.is_borrowed(tensor.storage), array.label())?;
         if let Some(range) = &range {
             self.backend.check_lent(tensor, array.label(), range)?;
-            range.check_size(
-                tensor,
-                array.bytes_label(),
-                description.coding(id, array).bytes(tensor.elements()),
-            )?;
+            let precision = description.group_of(tensor).precision;
+            let size = [precision.params, precision.grads][array.index()].size() as u64;
+            range.check_size(tensor, array.bytes_label(), size * tensor.elements())?;
         }
-        let slot = &mut self.backend.homes[id.0].lent[array as usize];
-        if *slot != range {
-            *slot = range;
-            self.backend.changed(Change::Work);
+        let home = &mut self.run.records[position].home;
+        self.backend.program_is_stale |= home.lent[array.index()] != range;
+        home.lent[array.index()] = range;
+        if array == Array::Grads {
+            (home.awaits_grads, self.backend.knows_grads) = (false, true);
         }
         Ok(())
     }
@@ -79,14 +72,52 @@ impl GpuOptimizer {
     /// shows all rows again. Several tensors may use one mask. Its buffer must not be that of
     /// this tensor's weights or gradients.
     pub fn bind_mask(&mut self, id: TensorId, range: Option<BufferRange>) -> Result<()> {
-        let tensor = self.description().tensor(id)?;
+        let position = self.description().position(id)?;
+        let tensor = &self.description().tensors[position];
         if let Some(range) = &range {
             self.backend.check_lent(tensor, "mask", range)?;
             range.check_size(tensor, "bytes of mask", 4 * tensor.rows())?;
-            self.description().check_mask(id, range.size / 4)?;
+            self.description().check_mask(tensor, range.size / 4)?;
         }
-        self.backend.set_mask(id, range);
+        let record = &mut self.run.records[position];
+        self.backend.set_mask(&mut record.home, range);
+        record.awaits_mask = false;
         Ok(())
+    }
+
+    /// Grows, prunes or reorders the rows of `ids`, which must have equally many.
+    ///
+    /// `origins` holds one `u32` for each new row: the old row that it continues, or
+    /// [`FRESH_ROW`](crate::FRESH_ROW) for zero weights and new state. Any other origin out of
+    /// range starts fresh too, and is [reported](crate::Report::invalid_rows). Everything that the
+    /// optimizer owns follows on the device. If allocation fails, the tensors stay as they were.
+    ///
+    /// This submits its own work, so first submit the steps that you have recorded and whatever
+    /// writes `origins`. Other tensors may move too, so ask for every owned range again afterwards;
+    /// one that has moved can no longer be bound. The masks and borrowed ranges of `ids` are
+    /// dropped, and a step fails until they are bound again.
+    pub fn resize_rows(&mut self, ids: &[TensorId], origins: &BufferRange) -> Result<()> {
+        block_on(self.resize_rows_async(ids, origins))
+    }
+
+    /// [`resize_rows`](Self::resize_rows) for a browser, which reports a failed allocation later.
+    pub async fn resize_rows_async(
+        &mut self,
+        ids: &[TensorId],
+        origins: &BufferRange,
+    ) -> Result<()> {
+        let Some(&first) = ids.first() else { return Ok(()) };
+        let tensor = self.description().tensor(first)?;
+        self.backend.check_lent(tensor, "row origins", origins)?;
+        tensor.check_len(
+            "bytes of row origins, a multiple of 4",
+            origins.size.next_multiple_of(4),
+            origins.size,
+        )?;
+        let resize = async |backend: &mut OnGpu, run: &mut _, new: &_, positions: &_| {
+            backend.resize_on_device(run, new, positions, origins).await
+        };
+        self.resize_with(ids, origins.size / 4, resize).await
     }
 
     /// Where a tensor's weights are. An owned tensor has one range, or several in order if it
@@ -100,17 +131,20 @@ impl GpuOptimizer {
         self.ranges(id, Array::Grads)
     }
 
-    /// Where a tensor's moving average is, in f32. It is valid once a step has been applied.
+    /// Where a tensor's moving average is, in f32. It is valid once a step has been applied. It is
+    /// split like the weights, unless it was started on a running optimizer.
     pub fn average_ranges(&self, id: TensorId) -> Result<Vec<BufferRange>> {
-        self.description().check_average(id)?;
+        self.description().check_average(self.description().tensor(id)?)?;
         self.ranges(id, Array::Average)
     }
 
     fn ranges(&self, id: TensorId, array: Array) -> Result<Vec<BufferRange>> {
         let description = self.description();
-        self.backend.lent(description, id, array)?;
-        let mut ranges =
-            self.backend.homes[id.0].ranges(description, &description.whole(id, array));
+        let position = description.position(id)?;
+        lent(&self.run, position, array)?;
+        let mut ranges = self.run.records[position]
+            .home
+            .ranges(description, &description.whole(position, array));
         // A binding holds whole words.
         ranges.iter_mut().for_each(|range| range.size = range.size.next_multiple_of(4));
         Ok(ranges)
@@ -119,59 +153,11 @@ impl GpuOptimizer {
     /// One `f32`: the loss scale for the next backward pass. Bind it as read-only storage or as a
     /// uniform.
     pub fn loss_scale_range(&self) -> BufferRange {
-        BufferRange::new(&self.backend.control, 0, 4)
+        BufferRange::new(&self.backend.shared.loss_scale, 0, 4)
     }
 
     /// The device that this optimizer runs on.
     pub fn gpu(&self) -> &Gpu {
         &self.backend.gpu
-    }
-}
-
-impl OnGpu {
-    pub(super) fn check_lent(
-        &self,
-        tensor: &Tensor,
-        what: &str,
-        range: &BufferRange,
-    ) -> Result<()> {
-        if self.owned_buffers.contains(&range.buffer) {
-            return Err(tensor
-                .invalid(format!("the buffer given for its {what} belongs to this optimizer")));
-        }
-        range.check(tensor, what)
-    }
-}
-
-/// A [`Report`] on its way from the device.
-#[derive(Debug)]
-pub struct PendingReport {
-    device: wgpu::Device,
-    staging: wgpu::Buffer,
-    mapped: Receiver<Result<(), wgpu::BufferAsyncError>>,
-    arrived: Option<Report>,
-}
-
-impl PendingReport {
-    /// The report, once its encoder has been submitted and has run. Never waits.
-    pub fn try_read(&mut self) -> Result<Option<Report>> {
-        if self.arrived.is_none() {
-            let device = &self.device;
-            faults::poll(device, wgpu::PollType::Poll)?;
-            match self.mapped.try_recv() {
-                Ok(mapped) => mapped.map_err(|error| faults::unmappable(device, error))?,
-                Err(TryRecvError::Empty) => return Ok(None),
-                Err(TryRecvError::Disconnected) => {
-                    let cause = "its encoder was dropped, or reading it has failed before".into();
-                    return Err(Error::Device { what: "a report".into(), cause });
-                }
-            }
-            let view = self
-                .staging
-                .get_mapped_range(..)
-                .map_err(|error| faults::unmappable(device, error))?;
-            self.arrived = Some(bytemuck::pod_read_unaligned::<Status>(&view).report());
-        }
-        Ok(self.arrived)
     }
 }

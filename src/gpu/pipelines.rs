@@ -1,94 +1,128 @@
-//! Bind group layouts, and pipelines built when they are first needed.
+//! Bind group layouts and pipelines, each built when it is first needed.
 
-use std::sync::{Mutex, PoisonError};
+use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use rustc_hash::FxHashMap;
 
-use super::device::Gpu;
-use super::faults;
-use super::shader::Shader;
-use super::variant::Pass;
-use crate::error::Result;
-
-/// The bytes bound for the shader's `Dispatch`.
-pub(super) const DISPATCH_BYTES: u64 = 16;
-
-#[derive(Clone, Copy)]
-enum Slot {
+/// How a kernel binds one buffer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(super) enum Access {
     Read,
     Write,
     Uniform,
     DynamicUniform,
 }
 
-/// Layouts are explicit, because a derived one drops whatever a variant does not use.
+use Access::{DynamicUniform, Read, Uniform, Write};
+
+use super::faults;
+use super::range::BufferRange;
+use super::shader::Shader;
+use super::variant::{Pass, Variant};
+use crate::error::Result;
+
+/// Control, the settings, the partial sums, the plan's tensors, the groups, the whole plan, and the
+/// copy of the loss scale.
+pub(super) const CONTROL: [Access; 7] = [Write, Uniform, Read, Read, Read, Read, Write];
+/// Control, the job, the origins, the source and the target.
+pub(super) const GATHER: [Access; 5] = [Write, Read, Read, Read, Write];
+/// The job, two sources and two targets.
+pub(super) const CONVERT: [Access; 5] = [Read, Read, Read, Write, Write];
+
+impl Variant {
+    /// Its first bind group: control or the partial sums, the plan, the dispatch's place in it, and
+    /// for measuring the loss scale.
+    pub(super) fn tables(&self) -> &'static [Access] {
+        match (self.pass, self.config.statistics) {
+            (Pass::Measure, _) => &[Write, Read, DynamicUniform, Uniform],
+            (_, false) => &[Write, Read, DynamicUniform],
+            // No binding may be left for each chunk's sums, so they go to the end of the plan.
+            (_, true) => &[Write, Write, DynamicUniform],
+        }
+    }
+
+    /// Its second bind group, with the tensors' buffers.
+    pub(super) fn data(&self) -> Vec<Access> {
+        let [reads, writes] = self.bindings().map(|count| count as usize);
+        [vec![Read; reads], vec![Write; writes]].concat()
+    }
+}
+
 #[derive(Debug)]
 pub(super) struct Pipelines {
-    /// Control, the plan, and the dispatch's place in it.
-    pub update_tables: wgpu::BindGroupLayout,
-    /// The same with the partial sums in place of control, and then the loss scale.
-    pub measure_tables: wgpu::BindGroupLayout,
-    /// The tensors' buffers, by how many are read-only and how many writable.
-    data: Mutex<FxHashMap<[u32; 2], wgpu::BindGroupLayout>>,
-    /// Control, the settings, the partial sums, the plan and the groups.
-    pub prepare: wgpu::BindGroupLayout,
-    /// Control, the job, the origins, the source and the target.
-    pub gather: wgpu::BindGroupLayout,
+    device: wgpu::Device,
+    /// Layouts are explicit, because a derived one drops whatever a variant does not use.
+    layouts: Mutex<FxHashMap<Vec<Access>, wgpu::BindGroupLayout>>,
     built: Mutex<FxHashMap<Shader, wgpu::ComputePipeline>>,
     /// Text to replace in every shader, to show that checks notice a fault.
     #[cfg(test)]
     pub planted: std::sync::OnceLock<(&'static str, &'static str)>,
 }
 
-fn layout(device: &wgpu::Device, slots: &[Slot]) -> wgpu::BindGroupLayout {
-    let entry = |(binding, &slot)| {
-        let ty = match slot {
-            Slot::Read => wgpu::BufferBindingType::Storage { read_only: true },
-            Slot::Write => wgpu::BufferBindingType::Storage { read_only: false },
-            Slot::Uniform | Slot::DynamicUniform => wgpu::BufferBindingType::Uniform,
-        };
-        let has_dynamic_offset = matches!(slot, Slot::DynamicUniform);
-        let ty = wgpu::BindingType::Buffer { ty, has_dynamic_offset, min_binding_size: None };
-        wgpu::BindGroupLayoutEntry {
-            binding,
-            visibility: wgpu::ShaderStages::COMPUTE,
-            ty,
-            count: None,
-        }
+fn lock<T>(cache: &Mutex<T>) -> MutexGuard<'_, T> {
+    cache.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+fn layout_entry((binding, &access): (u32, &Access)) -> wgpu::BindGroupLayoutEntry {
+    let ty = match access {
+        Read | Write => wgpu::BufferBindingType::Storage { read_only: access == Read },
+        Uniform | DynamicUniform => wgpu::BufferBindingType::Uniform,
     };
-    let entries: Vec<_> = (0..).zip(slots).map(entry).collect();
-    device.create_bind_group_layout(&wgpu::BindGroupLayoutDescriptor {
-        label: Some("fusestep"),
-        entries: &entries,
-    })
+    let ty = wgpu::BindingType::Buffer {
+        ty,
+        has_dynamic_offset: access == DynamicUniform,
+        min_binding_size: None,
+    };
+    wgpu::BindGroupLayoutEntry { binding, visibility: wgpu::ShaderStages::COMPUTE, ty, count: None }
 }
 
 impl Pipelines {
     pub fn new(device: &wgpu::Device) -> Self {
-        use Slot::{DynamicUniform, Read, Uniform, Write};
         Self {
-            update_tables: layout(device, &[Write, Read, DynamicUniform]),
-            measure_tables: layout(device, &[Write, Read, DynamicUniform, Uniform]),
-            data: Mutex::default(),
-            prepare: layout(device, &[Write, Uniform, Read, Read, Read]),
-            gather: layout(device, &[Write, Read, Read, Read, Write]),
+            device: device.clone(),
+            layouts: Mutex::default(),
             built: Mutex::default(),
             #[cfg(test)]
             planted: Default::default(),
         }
     }
-}
 
-impl Gpu {
-    pub(super) fn data_layout(&self, [reads, writes]: [u32; 2]) -> wgpu::BindGroupLayout {
-        let mut known = self.pipelines.data.lock().unwrap_or_else(PoisonError::into_inner);
-        let slots =
-            || [vec![Slot::Read; reads as usize], vec![Slot::Write; writes as usize]].concat();
-        known.entry([reads, writes]).or_insert_with(|| layout(&self.device, &slots())).clone()
+    fn layout(&self, accesses: &[Access]) -> wgpu::BindGroupLayout {
+        let mut layouts = lock(&self.layouts);
+        if let Some(layout) = layouts.get(accesses) {
+            return layout.clone();
+        }
+        let entries: Vec<_> = (0..).zip(accesses).map(layout_entry).collect();
+        let descriptor =
+            wgpu::BindGroupLayoutDescriptor { label: Some("fusestep"), entries: &entries };
+        let layout = self.device.create_bind_group_layout(&descriptor);
+        layouts.entry(accesses.to_vec()).or_insert(layout).clone()
     }
 
-    pub(super) fn pipeline(&self, shader: Shader) -> Result<wgpu::ComputePipeline> {
-        let mut built = self.pipelines.built.lock().unwrap_or_else(PoisonError::into_inner);
+    pub fn bind(&self, accesses: &[Access], ranges: &[BufferRange]) -> wgpu::BindGroup {
+        self.bind_for(&self.layout(accesses), ranges)
+    }
+
+    pub fn bind_for(
+        &self,
+        layout: &wgpu::BindGroupLayout,
+        ranges: &[BufferRange],
+    ) -> wgpu::BindGroup {
+        let entry = |(binding, buffer)| wgpu::BindGroupEntry {
+            binding,
+            resource: wgpu::BindingResource::Buffer(buffer),
+        };
+        let entries: Vec<_> =
+            (0..).zip(ranges.iter().map(BufferRange::binding)).map(entry).collect();
+        self.device.create_bind_group(&wgpu::BindGroupDescriptor {
+            label: Some("fusestep"),
+            layout,
+            entries: &entries,
+        })
+    }
+
+    pub fn get(&self, shader: Shader) -> Result<wgpu::ComputePipeline> {
+        let mut built = lock(&self.built);
         if let Some(pipeline) = built.get(&shader) {
             return Ok(pipeline.clone());
         }
@@ -98,25 +132,25 @@ impl Gpu {
     }
 
     fn build(&self, shader: Shader) -> wgpu::ComputePipeline {
-        let Pipelines { measure_tables, update_tables, prepare, gather, .. } = &*self.pipelines;
-        let bind_group_layouts = match shader {
-            Shader::Decide { .. } | Shader::Prepare => &[Some(prepare)][..],
-            Shader::Gather => &[Some(gather)],
-            Shader::Chunked(variant) => &[
-                Some(if variant.pass == Pass::Measure { measure_tables } else { update_tables }),
-                Some(&self.data_layout(variant.bindings())),
-            ],
+        let groups = match shader {
+            Shader::Chunked(variant) => {
+                vec![self.layout(variant.tables()), self.layout(&variant.data())]
+            }
+            Shader::Decide { .. } | Shader::Prepare(_) | Shader::Tally { .. } => {
+                vec![self.layout(&CONTROL)]
+            }
+            Shader::Gather => vec![self.layout(&GATHER)],
+            Shader::Convert(_) => vec![self.layout(&CONVERT)],
         };
         let label = Some(shader.entry_point());
         let layout = self.device.create_pipeline_layout(&wgpu::PipelineLayoutDescriptor {
             label,
-            bind_group_layouts,
+            bind_group_layouts: &groups.iter().map(Some).collect::<Vec<_>>(),
             immediate_size: 0,
         });
         let source = shader.source();
         #[cfg(test)]
         let source = self
-            .pipelines
             .planted
             .get()
             .iter()
@@ -135,23 +169,6 @@ impl Gpu {
                 ..Default::default()
             },
             cache: None,
-        })
-    }
-
-    pub(super) fn bind_group<'a>(
-        &self,
-        layout: &wgpu::BindGroupLayout,
-        buffers: impl IntoIterator<Item = wgpu::BufferBinding<'a>>,
-    ) -> wgpu::BindGroup {
-        let entry = |(binding, buffer)| wgpu::BindGroupEntry {
-            binding,
-            resource: wgpu::BindingResource::Buffer(buffer),
-        };
-        let entries: Vec<_> = (0..).zip(buffers).map(entry).collect();
-        self.device.create_bind_group(&wgpu::BindGroupDescriptor {
-            label: Some("fusestep"),
-            layout,
-            entries: &entries,
         })
     }
 }

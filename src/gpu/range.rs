@@ -1,7 +1,10 @@
 //! Ranges of buffers, and the checks on those that a caller lends.
 
 use crate::error::{Error, Result};
-use crate::model::description::Tensor;
+use crate::model::tensor::Tensor;
+
+/// The largest alignment that a device may ask of a binding's offset.
+pub(super) const ALIGNMENT: u64 = 256;
 
 /// Some bytes of a buffer.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]

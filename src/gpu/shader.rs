@@ -3,18 +3,17 @@
 
 use std::fmt::Write;
 
+use super::arrays::array_functions;
+use super::shape::KernelShape;
 use super::variant::{Pass, Variant};
 use crate::formats::format::{Format, StateFormat};
 use crate::formats::int8::SignedCode;
-use crate::math::number::HUGE;
-use crate::model::layout::Array;
+use crate::math::noise::name_hash;
+use crate::model::layout::Coding;
 use crate::model::options::StepOptions;
-
-macro_rules! files {
-    ($($name:literal),*) => {
-        concat!($(include_str!(concat!("../../shaders/", $name, ".wgsl")), "\n"),*)
-    };
-}
+use crate::optimizer::engine::Swap;
+use crate::rules::declaration::{Declaration, MAX_ARRAYS, MAX_RUNNING, MAX_SCALARS};
+use crate::step::config::Formats;
 
 /// The workgroup size of the kernels that do not work in chunks.
 pub(super) const CONTROL_THREADS: u32 = 256;
@@ -23,8 +22,10 @@ pub(super) const CONTROL_THREADS: u32 = 256;
 pub(super) enum Shader {
     Chunked(Variant),
     Decide { measured: bool, dynamic_scale: bool },
-    Prepare,
+    Prepare(&'static Declaration),
+    Tally { threads: u32 },
     Gather,
+    Convert(SignedCode),
 }
 
 impl Shader {
@@ -33,80 +34,174 @@ impl Shader {
         Self::Decide { measured: options.measures(), dynamic_scale }
     }
 
+    pub fn tally(shape: KernelShape) -> Self {
+        // With fewer threads, the largest tensor would need a longer loop than lavapipe runs.
+        Self::Tally { threads: shape.threads.max(64) }
+    }
+
     pub fn entry_point(&self) -> &'static str {
         match self {
-            Self::Chunked(Variant { pass: Pass::Measure, .. }) => "measure",
-            Self::Chunked(Variant { pass: Pass::Update, .. }) => "update",
-            Self::Chunked(Variant { pass: Pass::Idle, .. }) => "idle",
+            Self::Chunked(variant) => match variant.pass {
+                Pass::Measure => "measure",
+                Pass::Update => "update",
+                Pass::Idle => "idle",
+                Pass::Swap(_) => "swap",
+            },
             Self::Decide { .. } => "decide",
-            Self::Prepare => "prepare",
+            Self::Prepare(_) => "prepare",
+            Self::Tally { .. } => "tally",
             Self::Gather => "gather",
+            Self::Convert(_) => "convert",
         }
     }
 
     pub fn source(&self) -> String {
-        let control =
-            |threads: u32| format!("const THREADS = {threads}u;\n{}", files!("common", "control"));
-        match self {
-            Self::Chunked(variant) => chunked(variant),
+        let start =
+            |threads: u32| format!("const THREADS = {threads}u;\n{}", files!("common", "guards"));
+        let control = |threads| start(threads) + files!("control", "schedule", "settings");
+        match *self {
+            Self::Chunked(variant) => chunked(&variant),
             // With nothing to add up, one thread is enough.
-            &Self::Decide { measured, dynamic_scale } => {
+            Self::Decide { measured, dynamic_scale } => {
                 control(if measured { CONTROL_THREADS } else { 1 })
                     + &switches([("MEASURED", measured), ("DYNAMIC_SCALE", dynamic_scale)])
-                    + files!("totals", "schedule", "settings", "decide")
+                    + files!("totals", "reduce", "decide")
             }
-            Self::Prepare => {
-                control(CONTROL_THREADS) + files!("noise", "schedule", "settings", "prepare")
+            Self::Prepare(rule) => {
+                let own = format!("const RULE = {}u;\n", name_hash(rule.name));
+                control(CONTROL_THREADS)
+                    + &own
+                    + &rule_source(rule, [true; _])
+                    + files!("noise", "prepare")
             }
-            Self::Gather => control(CONTROL_THREADS) + files!("gather"),
+            Self::Tally { threads } => {
+                control(threads) + files!("statistics/sums", "reduce", "tally")
+            }
+            Self::Gather => start(CONTROL_THREADS) + files!("control", "gather"),
+            Self::Convert(code) => {
+                start(CONTROL_THREADS)
+                    + &int8(code)
+                    + files!("formats/halves", "formats/bf16", "convert")
+            }
         }
     }
 }
 
 fn chunked(variant: &Variant) -> String {
-    let Variant { pass, recipe, rows, shape, .. } = *variant;
+    let Variant { pass, config, masked, row_len, shape, .. } = *variant;
+    let Formats { params, grads, state, master, stochastic } = config.formats;
     let mut source = String::new();
     for (name, value) in
-        [("THREADS", shape.threads), ("ROUNDS", shape.rounds), ("ROW_LEN", rows.len)]
+        [("THREADS", shape.threads), ("ROUNDS", shape.rounds), ("ROW_LEN", row_len)]
     {
         let _ = writeln!(source, "const {name} = {value}u;");
     }
-    let _ = writeln!(source, "const MAX_WEIGHT = {:e};", f64::from(recipe.params.max()).min(HUGE));
+    let plan_access = if config.statistics { "read_write" } else { "read" };
+    let _ =
+        writeln!(source, "@group(0) @binding(1) var<storage, {plan_access}> plan: array<vec4u>;");
+    let _ = writeln!(source, "const MAX_WEIGHT = {:e}f;", config.max_weight());
     source += &switches([
-        ("MASKED", rows.masked),
-        ("COLUMN_RATES", rows.column_rates),
-        ("HAS_FIRST", recipe.keeps[0]),
-        ("HAS_SECOND", recipe.keeps[1]),
-        ("HAS_THIRD", recipe.keeps[2]),
-        ("NARROW_MOMENTS", recipe.state != StateFormat::F32),
-        ("MASTER", recipe.master),
-        ("STOCHASTIC", recipe.stochastic),
-        ("CLIPS_VALUES", recipe.clips_values),
-        ("AVERAGE", recipe.average),
-        ("ZERO_GRADS", recipe.zero_grads),
+        ("MASKED", masked),
+        ("COLUMN_RATES", config.column_rates),
+        ("MASTER", master),
+        ("STOCHASTIC", stochastic),
+        ("CLIPS_VALUES", config.clips_values),
+        ("AVERAGE", config.average),
+        ("ZERO_GRADS", config.zero_grads),
     ]);
     source += files!("common", "guards", "chunk");
     source += files!("formats/f32", "formats/halves", "formats/bf16", "formats/f16");
-    source += if rows.masked { files!("rows/masked") } else { files!("rows/dense") };
-    source += &(codec("weights", recipe.params) + &codec("grads", recipe.grads) + &arrays(variant));
-    if pass == Pass::Measure {
-        return source + files!("totals", "measure");
-    }
-    source += files!("control", "noise", "weights", "upkeep");
-    if pass == Pass::Idle {
-        return source + files!("idle");
-    }
-    source += &match recipe.state.elementwise() {
-        Some(format) => codec("moments", format) + files!("state/elements"),
-        None => int8(recipe.signed_code) + files!("state/blocks"),
+    source += if masked { files!("rows/masked") } else { files!("rows/dense") };
+    source += &(codec("weights", params) + &codec("grads", grads) + &array_functions(variant));
+    let rule = match (pass, config.rule) {
+        (Pass::Measure, _) => return source + files!("totals", "reduce", "measure"),
+        (Pass::Swap(swap), _) => {
+            return source + &switches([("SWAPS_IN", swap == Swap::In)]) + files!("swap");
+        }
+        (_, None) => return source + files!("control", "noise", "weights", "upkeep", "idle"),
+        (_, Some(rule)) => rule,
     };
-    let fields: Vec<_> = (0..recipe.option_count)
-        .map(|at| format!("step.options[{}][{}]", at / 4, at % 4))
+    for slot in 0..MAX_ARRAYS {
+        let format = match config.state_coding(slot) {
+            Some(Coding::Float(format)) => format,
+            _ => Format::F32,
+        };
+        source += &codec(&format!("state_{slot}"), format);
+    }
+    if state == StateFormat::Int8 {
+        source += &switches([("HAS_SECOND", config.state_coding(1) == Some(Coding::Codes))]);
+        source += &(int8(rule.signed_code()) + files!("state/blocks"));
+    } else {
+        source += files!("state/elements");
+    }
+    source += match config.statistics {
+        true => files!("statistics/sums", "reduce", "statistics/kept"),
+        false => files!("statistics/dropped"),
+    };
+    source
+        + &rule_source(rule, config.keeps)
+        + files!("control", "noise", "weights", "upkeep", "quad", "update")
+}
+
+/// The fields of the struct called `name` in `source`, whose lines have one each.
+fn fields<'a>(source: &'a str, name: &str) -> impl Iterator<Item = &'a str> + use<'a> {
+    let body =
+        source.split_once(&format!("struct {name} {{")).and_then(|(_, rest)| rest.split_once('}'));
+    let lines = body.into_iter().flat_map(|(body, _)| body.lines().map(str::trim));
+    lines.filter(|line| !line.starts_with("//")).filter_map(|line| Some(line.split_once(':')?.0))
+}
+
+/// A rule's shader, with what gives its numbers and its state their declared names.
+fn rule_source(rule: &Declaration, keeps: [bool; MAX_ARRAYS]) -> String {
+    fn list(items: impl Iterator<Item = String>) -> String {
+        items.collect::<Vec<_>>().join(", ")
+    }
+    let padded = |items: &mut dyn Iterator<Item = String>, len, zero: &str| {
+        list(items.chain(std::iter::repeat(zero.to_owned())).take(len))
+    };
+    let (arrays, running) = (rule.arrays().iter(), rule.running().iter());
+    let mut source = String::from(files!("tick")) + rule.shader;
+    for (array, kept) in arrays.clone().zip(keeps) {
+        let _ = writeln!(source, "const KEEPS_{} = {kept};", array.name.to_uppercase());
+    }
+    for scalar in running.clone() {
+        let _ = writeln!(source, "var<private> {}: f32;", scalar.name);
+    }
+    let values = list(arrays.clone().map(|array| format!("{}: vec4f", array.name)));
+    let named = list((0..arrays.len()).map(|slot| format!("x.state[{slot}]")));
+    let unnamed =
+        padded(&mut arrays.map(|array| format!("y.{}", array.name)), MAX_ARRAYS, "vec4f()");
+    let options = list(
+        fields(rule.shader, "Options")
+            .zip(0..)
+            .map(|(_, at)| format!("options[{}][{}]", at / 4, at % 4)),
+    );
+    let scalars =
+        list(fields(rule.shader, "Scalars").zip(0..).map(|(_, at)| format!("scalars[{at}]")));
+    let packed = padded(
+        &mut fields(rule.shader, "Scalars").map(|field| format!("y.{field}")),
+        MAX_SCALARS,
+        "0.0",
+    );
+    let set: String = running
+        .clone()
+        .zip(0..)
+        .map(|(scalar, at)| format!("{} = (*running)[{at}]; ", scalar.name))
         .collect();
-    let fields = fields.join(", ");
-    let _ =
-        writeln!(source, "fn rule_options(step: Step) -> Options {{ return Options({fields}); }}");
-    source + recipe.rule + files!("quad", "update")
+    let got = padded(&mut running.map(|scalar| scalar.name.to_owned()), MAX_RUNNING, "0.0");
+    source + &format!(
+        "struct Values {{ weight: vec4f, {values} }}
+fn prepare_any_rule(options: array<vec4f, 2>, tick: Tick, running: ptr<function, vec2f>) -> vec4f {{
+    {set}let y = prepare_rule(Options({options}), tick);
+    *running = vec2f({got});
+    return vec4f({packed});
+}}
+fn apply_any_rule(options: array<vec4f, 2>, scalars: vec4f, column: vec4f, grad: vec4f, x: Lanes) -> Lanes {{
+    let y = apply_rule(Options({options}), Scalars({scalars}), column, grad, Values(x.weight, {named}));
+    return Lanes(y.weight, array({unnamed}));
+}}
+"
+    )
 }
 
 pub(super) fn int8(code: SignedCode) -> String {
@@ -115,109 +210,6 @@ pub(super) fn int8(code: SignedCode) -> String {
 
 fn switches<const N: usize>(switches: [(&str, bool); N]) -> String {
     switches.map(|(name, value)| format!("const {name} = {value};\n")).concat()
-}
-
-/// How a buffer is declared and accessed.
-#[derive(Clone, Copy)]
-struct Access {
-    element: &'static str,
-    file: &'static str,
-}
-
-impl Access {
-    const BYTES: Self = Self { element: "u32", file: files!("access/bytes") };
-    const ABSENT: Self = Self { element: "", file: files!("access/absent") };
-
-    fn floats(format: Format, aligned: bool) -> Self {
-        let (element, file) = match (format, aligned) {
-            (Format::F32, true) => ("vec4u", files!("access/wide_aligned")),
-            (Format::F32, false) => ("u32", files!("access/wide_unaligned")),
-            (_, true) => ("vec2u", files!("access/half_aligned")),
-            (_, false) => ("u32", files!("access/half_unaligned")),
-        };
-        Self { element, file }
-    }
-}
-
-/// Declares the buffers in the order of [`Variant::bindings`], and gives every array a
-/// `load_` and a `store_` function.
-fn arrays(variant: &Variant) -> String {
-    let Variant { recipe, aligned, shared, slots, .. } = *variant;
-    let writes = variant.pass != Pass::Measure;
-    let mut declarations = String::new();
-    let mut binding = usize::from(variant.rows.masked);
-    let mut declare = |name: &str, access: Access| {
-        let (mode, element) = (if writes { "read_write" } else { "read" }, access.element);
-        let _ = writeln!(
-            declarations,
-            "@group(1) @binding({binding}) var<storage, {mode}> {name}: array<{element}>;"
-        );
-        binding += 1;
-    };
-    let functions = |access: Access, name: &str, array: &str, buffer: &str| {
-        // A buffer that is only read cannot have a function that stores to it.
-        let end = access.file.find("fn store_").filter(|_| !writes).unwrap_or(access.file.len());
-        access.file[..end].replace("NAME", name).replace("ARRAY", array).replace("BUFFER", buffer)
-    };
-
-    let moments = recipe.state.elementwise().map_or(Access::BYTES, |at| Access::floats(at, true));
-    let wide = Access::floats(Format::F32, true);
-    let (mut source, mut declared) = (String::new(), None);
-    for (array, name, access, buffer) in [
-        (Array::First, "first", moments, "first_buffer"),
-        (Array::Second, "second", moments, "second_buffer"),
-        (Array::Third, "third", wide, "extra_buffer"),
-        (Array::Master, "master", wide, "extra_buffer"),
-        (Array::Average, "average", wide, "extra_buffer"),
-    ] {
-        let present = variant.uses(array);
-        if present && declared.replace(buffer) != Some(buffer) {
-            declare(buffer, access);
-        }
-        source += &functions(if present { access } else { Access::ABSENT }, name, name, buffer);
-    }
-    for (array, name, format, own_slots) in [
-        (Array::Weights, "weights", recipe.params, slots[0]),
-        (Array::Grads, "grads", recipe.grads, slots[1]),
-    ] {
-        let access = Access::floats(format, aligned);
-        (0..own_slots).for_each(|slot| declare(&format!("{name}_buffer_{slot}"), access));
-        if !variant.uses(array) {
-            source += &functions(Access::ABSENT, name, name, "");
-            continue;
-        }
-        let (holder, count) = if shared { ("weights", slots[0]) } else { (name, own_slots) };
-        for slot in 0..count {
-            let buffer = format!("{holder}_buffer_{slot}");
-            source += &functions(access, &format!("{name}_{slot}"), name, &buffer);
-        }
-        let choose = |call: &dyn Fn(u32) -> String| choose(holder, 0..count, call);
-        let load = choose(&|slot| format!("words = load_{name}_{slot}(chunk, quad);"));
-        let _ = writeln!(
-            source,
-            "fn load_{name}(chunk: Chunk, quad: Quad) -> vec4u {{ var words: vec4u; {load} return words; }}"
-        );
-        if writes {
-            let store = choose(&|slot| format!("store_{name}_{slot}(chunk, quad, words);"));
-            let _ = writeln!(
-                source,
-                "fn store_{name}(chunk: Chunk, quad: Quad, words: vec4u) {{ {store} }}"
-            );
-        }
-    }
-    declarations + &source
-}
-
-/// The statement for the chunk's slot. WGSL cannot index bindings, so this searches by halves.
-/// All threads of a workgroup take the same way.
-fn choose(holder: &str, slots: std::ops::Range<u32>, call: &dyn Fn(u32) -> String) -> String {
-    if slots.len() == 1 {
-        return call(slots.start);
-    }
-    let middle = slots.start.midpoint(slots.end);
-    let [low, high] =
-        [slots.start..middle, middle..slots.end].map(|half| choose(holder, half, call));
-    format!("if chunk.{holder}_slot < {middle}u {{ {low} }} else {{ {high} }}")
 }
 
 /// Forwards `widen_{array}`, `narrow_{array}` and `merge_{array}` to the format.

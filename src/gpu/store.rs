@@ -1,154 +1,283 @@
-//! Allocates the arrays that the optimizer owns, in banks that one dispatch can bind whole.
+//! Allocates the arrays that the optimizer owns. Many tensors share a bank, whose buffers one
+//! dispatch can bind whole.
 
 use std::ops::Range;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::backend::ALIGNMENT;
 use super::device::Gpu;
 use super::faults;
-use super::range::BufferRange;
-use super::variant::Recipe;
+use super::range::{ALIGNMENT, BufferRange};
+use super::variant::state_buffer;
 use crate::error::{Error, Result};
-use crate::model::description::{Description, TensorId};
-use crate::model::layout::{Array, Layout, PerArray, Span};
+use crate::model::description::Description;
+use crate::model::layout::{Array, Layout, Lot, PerArray, Span};
 use crate::optimizer::memory;
+use crate::optimizer::memory::Usage;
 
-/// Weights, gradients, first moments, second moments, and everything else in f32.
-pub(super) const BANK_BUFFERS: usize = 5;
 /// Segments are multiples of this, which keeps every array of the next one aligned.
 const SEGMENT_UNIT: u64 = 128;
+/// A bank for tensors that are added later has at least this many bytes to spare in each buffer,
+/// so that tensors which come one by one still share dispatches.
+const MIN_SPARE: u64 = 64 << 10;
+/// It spares at most this share of what its lot holds already.
+const SPARE_DIVISOR: u64 = 50;
 
-pub(super) type Bank = [Option<wgpu::Buffer>; BANK_BUFFERS];
+/// The buffers of one lot, for some tensors.
+pub(super) type Bank = [Option<wgpu::Buffer>; 2];
+type Sizes = [u64; 2];
 
-impl Array {
-    /// Its buffer in a bank, which is also its binding.
-    pub(super) fn binding(self) -> usize {
-        match self {
-            Self::Weights => 0,
-            Self::Grads => 1,
-            Self::First | Self::Scales => 2,
-            Self::Second => 3,
-            Self::Third | Self::Master | Self::Average => 4,
-        }
+fn buffer_of(layout: &Layout, array: Array) -> usize {
+    match array {
+        Array::Grads => 1,
+        Array::State(slot) => state_buffer(Array::STATE.map(|array| layout[array].is_some()), slot),
+        _ => 0,
     }
 }
 
-/// As much of a tensor as fits one bank.
+/// As much of one lot of a tensor as fits a bank.
 #[derive(Debug)]
 pub(super) struct Segment {
     pub elements: Range<u64>,
     pub bank: Arc<Bank>,
-    pub offsets: PerArray<u64>,
+    /// The lot's arrays.
+    pub layout: Layout,
+    offsets: PerArray<u32>,
+}
+
+impl Segment {
+    /// The buffer of one of its arrays, and the byte at which `element` lies there.
+    pub fn locate(&self, array: Array, element: u64) -> (&wgpu::Buffer, u64) {
+        let buffer = self.bank[buffer_of(&self.layout, array)].as_ref();
+        let before = self.layout.bytes(array, element - self.elements.start);
+        (
+            buffer.expect("a bank has a buffer for each array"),
+            u64::from(self.offsets[array]) + before,
+        )
+    }
+
+    /// Where those of `elements` lie that it holds.
+    pub fn range(&self, array: Array, elements: &Range<u64>) -> Option<BufferRange> {
+        let (start, end) =
+            (elements.start.max(self.elements.start), elements.end.min(self.elements.end));
+        let (buffer, offset) = (start < end).then(|| self.locate(array, start))?;
+        Some(BufferRange::new(buffer, offset, self.layout.bytes(array, end - start)))
+    }
+
+    pub fn request(&self) -> Request {
+        Request { elements: self.elements.clone(), layout: self.layout }
+    }
+}
+
+/// What a segment is to hold.
+pub(super) struct Request {
+    pub elements: Range<u64>,
+    pub layout: Layout,
+}
+
+/// Appends `elements` to a bank of `sizes`: the new sizes, and where each array starts.
+fn append(mut sizes: Sizes, layout: &Layout, elements: u64) -> (Sizes, PerArray<u32>) {
+    let offsets = PerArray::from_fn(|array| {
+        let Some(coding) = layout[array] else { return 0 };
+        let size = &mut sizes[buffer_of(layout, array)];
+        // Callers bind some arrays themselves; the others only need whole quads.
+        let handed_out = matches!(array, Array::Weights | Array::Grads | Array::Average);
+        let start = size.next_multiple_of(if handed_out { ALIGNMENT } else { 16 });
+        *size = start + coding.bytes(elements).next_multiple_of(16);
+        start as u32
+    });
+    (sizes, offsets)
+}
+
+/// The segments that one lot of a tensor needs. All lots are cut alike, so that the ranges of the
+/// average can take the place of those of the weights.
+pub(super) fn requests(
+    gpu: &Gpu,
+    description: &Description,
+    position: usize,
+    lot: Lot,
+) -> impl Iterator<Item = Request> + use<> {
+    let tensor = &description.tensors[position];
+    let layouts = Lot::ALL.map(|lot| description.layout(tensor).owned(lot, tensor.storage));
+    let fits = |len| {
+        layouts
+            .iter()
+            .flat_map(|layout| append([0; 2], layout, len).0)
+            .all(|size| size <= gpu.binding_limit())
+    };
+    let (layout, total) = (layouts[lot as usize], tensor.elements());
+    let longest = match fits(total) {
+        true => total.max(1),
+        // The largest number of units that fits, found bit by bit.
+        false => (0..u32::BITS)
+            .rev()
+            .map(|bit| SEGMENT_UNIT << bit)
+            .fold(0, |len, more| if fits(len + more) { len + more } else { len }),
+    };
+    let end = if layout.codings().next().is_some() { total } else { 0 };
+    (0..end)
+        .step_by(longest as usize)
+        .map(move |start| Request { elements: start..end.min(start + longest), layout })
 }
 
 /// Where a tensor's arrays are.
 #[derive(Debug, Default)]
-pub(super) struct Home {
-    pub segments: Vec<Segment>,
+pub struct GpuHome {
+    /// For each [`Lot`], its segments in order.
+    pub(super) lots: [Vec<Segment>; Lot::ALL.len()],
     /// Weights, then gradients.
-    pub lent: [Option<BufferRange>; 2],
-    pub mask: Option<BufferRange>,
+    pub(super) lent: [Option<BufferRange>; 2],
+    pub(super) mask: Option<BufferRange>,
+    /// Whether it has been added or resized, and no gradients have been bound since.
+    pub(super) awaits_grads: bool,
 }
 
-impl Home {
+impl GpuHome {
     /// The ranges that hold `span`, in order. A borrowed array must be bound.
-    pub fn ranges(&self, description: &Description, span: &Span) -> Vec<BufferRange> {
-        let wanted = description.byte_range(span);
-        if let Some(Some(lent)) = self.lent.get(span.array as usize) {
+    pub(super) fn ranges(&self, description: &Description, span: &Span) -> Vec<BufferRange> {
+        if let Some(Some(lent)) = self.lent.get(span.array.index()) {
+            let wanted = description.byte_range(span);
             return vec![BufferRange::new(
                 &lent.buffer,
                 lent.offset + wanted.start,
                 wanted.end - wanted.start,
             )];
         }
-        let coding = description.coding(span.tensor, span.array);
-        let part = |segment: &Segment| {
-            let first = coding.bytes(segment.elements.start);
-            let (start, end) =
-                (wanted.start.max(first), wanted.end.min(coding.bytes(segment.elements.end)));
-            let buffer = segment.bank[span.array.binding()].as_ref().filter(|_| start < end)?;
-            Some(BufferRange::new(buffer, segment.offsets[span.array] + start - first, end - start))
-        };
-        self.segments.iter().filter_map(part).collect()
+        let segments = self.lots[span.array.lot() as usize].iter();
+        segments.filter_map(|segment| segment.range(span.array, &span.elements)).collect()
+    }
+
+    /// The segment of `lot` that holds `element`, if the tensor has the lot.
+    pub(super) fn segment(&self, lot: Lot, element: u64) -> Option<&Segment> {
+        let segments = &self.lots[lot as usize];
+        segments.get(segments.partition_point(|segment| segment.elements.end <= element))
     }
 }
 
-type Sizes = [u64; BANK_BUFFERS];
-
-/// Appends `elements` to a bank of `sizes`: the new sizes, and where each array starts.
-fn append(mut sizes: Sizes, layout: &Layout, elements: u64) -> (Sizes, PerArray<u64>) {
-    let offsets = PerArray::from_fn(|array| {
-        let (size, Some(coding)) = (&mut sizes[array.binding()], layout[array]) else { return 0 };
-        // Callers bind some arrays themselves; the others only need whole quads.
-        let handed_out = matches!(array, Array::Weights | Array::Grads | Array::Average);
-        let start = size.next_multiple_of(if handed_out { ALIGNMENT } else { 16 });
-        *size = start + coding.bytes(elements).next_multiple_of(16);
-        start
-    });
-    (sizes, offsets)
+/// The banks of one lot.
+#[derive(Debug, Default)]
+struct Shelf {
+    banks: Vec<Arc<Bank>>,
+    bytes: u64,
+    /// The bank that has room to spare, and how much of it is taken.
+    open: (Weak<Bank>, Sizes),
 }
 
-/// The segments of each of `ids`, zeroed. Tensors that need the same kernel lie together.
-pub(super) async fn allocate(
-    gpu: &Gpu,
-    description: &Description,
-    ids: &[TensorId],
-) -> Result<Vec<Vec<Segment>>> {
-    let limit = gpu.binding_limit();
-    let fits = |sizes: Sizes| sizes.iter().all(|&size| size <= limit);
-    let mut recipes = FxHashMap::default();
-    let mut rank = |group| {
-        let next = recipes.len();
-        *recipes.entry(Recipe::new(group, &description.options)).or_insert(next)
-    };
-    let ranks: Vec<_> = description.groups.iter().map(&mut rank).collect();
-    let mut order: Vec<_> = (0..ids.len()).collect();
-    order.sort_by_key(|&index| ranks[description.tensors[ids[index].0].group.0]);
+#[derive(Debug, Default)]
+pub(super) struct Store {
+    shelves: [Shelf; Lot::ALL.len()],
+    buffers: FxHashSet<wgpu::Buffer>,
+}
 
-    let (mut banks, mut placed) = (vec![Sizes::default()], Vec::new());
-    for index in order {
-        let tensor = &description.tensors[ids[index].0];
-        let layout = description.owned_layout(tensor);
-        let mut start = 0;
-        while start < tensor.elements() {
-            let fits_alone = |elements| fits(append(Sizes::default(), &layout, elements).0);
-            let mut len = tensor.elements() - start;
-            if !fits_alone(len) {
-                // The largest number of units that fits, found bit by bit.
-                let bits = (0..u32::BITS).rev().map(|bit| SEGMENT_UNIT << bit);
-                len =
-                    bits.fold(0, |len, more| if fits_alone(len + more) { len + more } else { len });
+fn sizes(bank: &Bank) -> Sizes {
+    bank.each_ref().map(|buffer| buffer.as_ref().map_or(0, wgpu::Buffer::size))
+}
+
+impl Store {
+    pub fn bytes(&self) -> u64 {
+        self.shelves.iter().map(|shelf| shelf.bytes).sum()
+    }
+
+    pub fn holds(&self, buffer: &wgpu::Buffer) -> bool {
+        self.buffers.contains(buffer)
+    }
+
+    /// A zeroed segment for each request. With `grows`, they may share banks with earlier and later
+    /// ones. `label` names an allocation of that many bytes.
+    pub fn place(
+        &mut self,
+        gpu: &Gpu,
+        lot: Lot,
+        requests: Vec<Request>,
+        grows: bool,
+        label: impl Fn(u64) -> String,
+    ) -> Result<Vec<Segment>> {
+        let (shelf, limit) = (&mut self.shelves[lot as usize], gpu.binding_limit());
+        let open = shelf.open.0.upgrade().filter(|_| grows);
+        // Without an open bank, the first of these stays empty.
+        let (mut used, mut room) = match &open {
+            Some(bank) => (vec![shelf.open.1], sizes(bank)),
+            None => (vec![[0; 2]], [0; 2]),
+        };
+        let mut places = Vec::with_capacity(requests.len());
+        for Request { elements, layout } in &requests {
+            let add = |sizes| append(sizes, layout, elements.end - elements.start);
+            if add(used[used.len() - 1]).0.into_iter().zip(room).any(|(size, room)| size > room) {
+                used.push([0; 2]);
+                room = [limit; 2];
             }
-            if !fits(append(banks[banks.len() - 1], &layout, len).0) {
-                banks.push(Sizes::default());
+            let (bank, offsets) = (used.len() - 1, add(used[used.len() - 1]));
+            used[bank] = offsets.0;
+            places.push((bank, offsets.1));
+        }
+
+        let (last, total) = (used.len() - 1, used[1..].iter().flatten().sum());
+        // A software adapter's buffers are host memory, which is promised freely in small pieces.
+        if gpu.is_software() && !memory::could_hold(total) {
+            return Err(Error::OutOfMemory { what: label(total) });
+        }
+        let has_spare = grows && shelf.bytes > 0;
+        let spare =
+            if has_spare { MIN_SPARE.max(shelf.bytes / SPARE_DIVISOR / 16 * 16) } else { 0 };
+        let mut banks = vec![open];
+        for (index, &sizes) in used.iter().enumerate().skip(1) {
+            let size = |size: u64| if index == last { limit.min(size + spare) } else { size };
+            let create = |used| {
+                (used > 0).then(|| {
+                    gpu.storage("fusestep tensors", size(used), wgpu::BufferUsages::empty())
+                })
+            };
+            banks.push(Some(Arc::new(faults::guarded_now(&gpu.device, &label(total), || {
+                Ok(sizes.map(create))
+            })?)));
+        }
+        for bank in banks[1..].iter().flatten() {
+            shelf.bytes += sizes(bank).iter().sum::<u64>();
+            shelf.banks.push(bank.clone());
+            self.buffers.extend(bank.iter().flatten().cloned());
+        }
+        if let Some(bank) = banks[last].as_ref().filter(|_| has_spare) {
+            shelf.open = (Arc::downgrade(bank), used[last]);
+        }
+        let segment = |(Request { elements, layout }, (bank, offsets)): (_, (usize, _))| Segment {
+            elements,
+            bank: banks[bank].clone().expect("a bank with a segment exists"),
+            layout,
+            offsets,
+        };
+        Ok(requests.into_iter().zip(places).map(segment).collect())
+    }
+
+    /// Destroys the banks that no segment is in. A range that was handed out then fails where it
+    /// is bound, instead of reaching memory that the optimizer no longer uses.
+    pub fn sweep(&mut self) {
+        for shelf in &mut self.shelves {
+            for bank in shelf.banks.extract_if(.., |bank| Arc::strong_count(bank) == 1) {
+                for buffer in bank.iter().flatten() {
+                    shelf.bytes -= buffer.size();
+                    self.buffers.remove(buffer);
+                    buffer.destroy();
+                }
             }
-            let bank = banks.len() - 1;
-            let offsets;
-            (banks[bank], offsets) = append(banks[bank], &layout, len);
-            placed.push((index, start..start + len, bank, offsets));
-            start += len;
         }
     }
 
-    let total = banks.iter().flatten().sum();
-    let what = description.allocation_label(ids, total);
-    // A software adapter's buffers are host memory, which is promised freely in small pieces.
-    if gpu.is_software() && cfg!(not(target_family = "wasm")) && memory::zeroed(total).is_none() {
-        return Err(Error::OutOfMemory { what });
-    }
-    let mut buffers = Vec::new();
-    for sizes in banks {
-        let create = |size| {
-            (size > 0).then(|| gpu.storage("fusestep tensors", size, wgpu::BufferUsages::empty()))
+    /// The banks of `lot` whose segments should move, so that their unused memory comes back.
+    pub fn wasteful<'a>(
+        &self,
+        lot: Lot,
+        segments: impl Iterator<Item = &'a Segment>,
+    ) -> FxHashSet<*const Bank> {
+        let mut used = FxHashMap::<_, Sizes>::default();
+        for Segment { elements, bank, layout, .. } in segments {
+            let sizes = used.entry(Arc::as_ptr(bank)).or_default();
+            *sizes = append(*sizes, layout, elements.end - elements.start).0;
+        }
+        let usage = |bank: &Arc<Bank>| {
+            let used = used.get(&Arc::as_ptr(bank)).map_or(0, |used| used.iter().sum());
+            (Arc::as_ptr(bank), Usage { used, size: sizes(bank).iter().sum() })
         };
-        buffers
-            .push(faults::guarded(&gpu.device, &what, || Ok(Arc::new(sizes.map(create)))).await?);
+        memory::wasteful(self.shelves[lot as usize].banks.iter().map(usage)).collect()
     }
-    let mut segments: Vec<Vec<Segment>> = ids.iter().map(|_| Vec::new()).collect();
-    for (index, elements, bank, offsets) in placed {
-        segments[index].push(Segment { elements, bank: buffers[bank].clone(), offsets });
-    }
-    Ok(segments)
 }

@@ -1,126 +1,171 @@
-//! Writes a plan and the settings as the words that `shaders/chunk.wgsl`,
-//! `shaders/settings.wgsl` and `shaders/prepare.wgsl` read.
+//! The tables that kernels read: the plan, and the settings. Each struct has a twin of the same
+//! fields in the shaders, and a test holds their offsets together.
 
-use super::backend::ALIGNMENT;
+use bytemuck::{Pod, Zeroable};
+
 use super::batch::{Dispatch, Seat};
 use super::device::Gpu;
+use super::parts::Parts;
 use super::plan::Plan;
-use super::variant::Pass;
+use super::store::GpuHome;
+use super::variant::{Pass, Variant};
 use crate::error::Result;
-use crate::model::description::Description;
-use crate::optimizer::engine::Setup;
+use crate::model::layout::Array;
+use crate::model::tensor::Tensor;
+use crate::optimizer::run::{Record, Run};
 
-/// Words in a piece's record, which the shader reads as four vectors.
-const PIECE_WORDS: usize = 16;
-/// The room for the shader's `Settings`. The groups follow, in a binding of their own.
-pub(super) const SETTINGS_BYTES: u64 = 5 * ALIGNMENT;
+/// A tensor's entry at the start of the plan. Twin: `shaders/settings.wgsl`.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub(super) struct TensorEntry {
+    pub group: u32,
+    pub has_grads: u32,
+    pub name_hash: u32,
+    pub lr_scale: f32,
+    pub first_sum: u32,
+    pub sums: u32,
+}
 
+/// A piece's entry in one pass. Twin: `shaders/chunk.wgsl`.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub(super) struct PieceEntry {
+    pub tensor: u32,
+    pub start: u32,
+    pub len: u32,
+    pub first_chunk: u32,
+    pub first_partial: u32,
+    pub weights: u32,
+    pub grads: u32,
+    pub state_0: u32,
+    pub state_1: u32,
+    pub state_2: u32,
+    pub scales: u32,
+    pub master: u32,
+    pub average: u32,
+    pub mask: u32,
+    pub column_rates: u32,
+    pub slots: u32,
+}
+
+/// Twin: `shaders/chunk.wgsl`.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub(super) struct DispatchEntry {
+    pub table: u32,
+    pub chunks: u32,
+}
+
+/// The plan: each tensor's entry, the column rates, the pieces, each chunk's piece, and room for
+/// the sums of each chunk that keeps statistics.
 pub(super) struct Table {
     pub words: Vec<u32>,
     /// How many chunks have gradients to measure.
     pub partials: u32,
-    /// For each dispatch, the byte offset of its `Dispatch` and its number of chunks.
-    pub dispatches: Vec<(u32, u32)>,
+    pub dispatches: Vec<DispatchEntry>,
 }
 
-/// Each tensor's `Member`, the column rates, the pieces, each chunk's piece, and each `Dispatch`.
-/// A piece has a record for each pass in which its site has one of `seats`.
+const fn words_in<T>() -> usize {
+    size_of::<T>() / 4
+}
+
+/// A piece has an entry for each pass in which its site has one of `seats`.
 pub(super) fn plan_table(
     gpu: &Gpu,
-    setup: &Setup,
-    name_hashes: &[u32],
+    run: &Run<GpuHome>,
+    parts: &Parts,
     plan: &Plan,
     planned: &[Dispatch],
     seats: &[Vec<Option<Seat>>],
 ) -> Result<Table> {
-    let tensors = &setup.description.tensors;
-    let records = seats.iter().flat_map(|seats| {
+    let entries = seats.iter().flat_map(|seats| {
         plan.pieces.iter().filter_map(|piece| {
             let seat = seats[piece.site]?;
-            let chunks = piece.len.div_ceil(planned[seat.dispatch].variant.shape.chunk_elements());
-            Some((piece, seat, chunks as usize))
+            let variant = &planned[seat.dispatch].variant;
+            Some((
+                piece,
+                seat,
+                variant,
+                piece.len.div_ceil(variant.shape.chunk_elements()) as usize,
+            ))
         })
     });
-    let (mut chunks, mut record_count) = (vec![0; planned.len()], 0);
-    for (_, seat, count) in records.clone() {
+    let (mut chunks, mut pieces, mut sums) = (vec![0; planned.len()], 0, 0);
+    for (_, seat, variant, count) in entries.clone() {
         chunks[seat.dispatch] += count;
-        record_count += 1;
+        pieces += 1;
+        sums += count * usize::from(variant.config.statistics);
     }
-    let rates: usize = setup.column_rates.iter().flatten().map(Vec::len).sum();
-    let first_piece = (3 * tensors.len() + rates).next_multiple_of(4);
-    let first_chunk = first_piece + PIECE_WORDS * record_count;
-    let stride = (gpu.limits.min_uniform_buffer_offset_alignment as usize / 4).max(4);
-    let first_dispatch = (first_chunk + chunks.iter().sum::<usize>()).next_multiple_of(stride);
-    // One `Dispatch` to spare gives an empty plan something to bind.
-    let len = first_dispatch + stride * (chunks.len() + 1);
-    gpu.check_fits("the table of tensors", 4 * len as u64)?;
+    let rates = run
+        .records
+        .iter()
+        .map(|record| record.settings.column_rates.as_deref().unwrap_or_default());
+    // Shaders read the plan as vectors of four words. An empty plan still needs something to bind.
+    let first_rate = words_in::<TensorEntry>() * run.records.len().max(1);
+    let first_piece =
+        (first_rate + rates.clone().map(<[f32]>::len).sum::<usize>()).next_multiple_of(4);
+    let first_chunk = first_piece + words_in::<PieceEntry>() * pieces;
+    let first_sum = (first_chunk + chunks.iter().sum::<usize>()).next_multiple_of(4);
+    gpu.check_fits("the table of tensors", 4 * (first_sum + 4 * sums) as u64)?;
+    let mut words = vec![0_u32; first_sum + 4 * sums];
 
-    let mut words = Vec::with_capacity(len);
-    for ((tensor, &has_grads), &hash) in tensors.iter().zip(&plan.has_grads).zip(name_hashes) {
-        words.extend([tensor.group.0 as u32, has_grads.into(), hash]);
+    let (mut rates_at, mut end) = (Vec::with_capacity(run.records.len()), first_rate);
+    for rates in rates {
+        rates_at.push(end as u32);
+        words[end..][..rates.len()].copy_from_slice(bytemuck::cast_slice(rates));
+        end += rates.len();
     }
-    let mut rates_at = Vec::with_capacity(tensors.len());
-    for rates in &setup.column_rates {
-        rates_at.push(words.len() as u32);
-        words.extend(rates.iter().flatten().map(|rate| rate.to_bits()));
+    let tensor_entry =
+        |((_, tensor, record), part): ((_, &Tensor, &Record<_>), &Option<Variant>)| TensorEntry {
+            group: tensor.group.0 as u32,
+            has_grads: part.is_some_and(|variant| variant.pass == Pass::Update).into(),
+            name_hash: record.name_hash,
+            lr_scale: record.settings.lr_scale,
+            ..TensorEntry::zeroed()
+        };
+    let mut tensors: Vec<_> = run.tensors().zip(parts).map(tensor_entry).collect();
+    let (mut dispatches, mut table) = (Vec::new(), first_chunk);
+    for count in chunks {
+        dispatches.push(DispatchEntry { table: table as u32, chunks: 0 });
+        table += count;
     }
-    words.resize(len, 0);
-
-    let (mut dispatches, mut lists, mut list) = (Vec::new(), Vec::new(), first_chunk);
-    for (at, &count) in (first_dispatch..).step_by(stride).zip(&chunks) {
-        words[at..at + 2].copy_from_slice(&[list as u32, count as u32]);
-        dispatches.push((4 * at as u32, count as u32));
-        lists.push(list..list);
-        list += count;
+    // Sums go in the order of tensors, so that no norm depends on their buffers.
+    let (mut partials, mut next_sum) = (0, first_sum as u32 / 4);
+    for (at, (piece, seat, variant, count)) in
+        (first_piece..).step_by(words_in::<PieceEntry>()).zip(entries)
+    {
+        let (dispatch, word) =
+            (&mut dispatches[seat.dispatch], |array| (piece.offsets[array] / 4) as u32);
+        let entry = PieceEntry {
+            tensor: piece.tensor as u32,
+            start: piece.start as u32,
+            len: piece.len as u32,
+            first_chunk: dispatch.chunks,
+            first_partial: if variant.config.statistics { next_sum } else { partials },
+            weights: word(Array::Weights),
+            grads: word(variant.roles()[1].0),
+            state_0: word(Array::State(0)),
+            state_1: word(Array::State(1)),
+            state_2: word(Array::State(2)),
+            scales: word(Array::Scales),
+            master: word(Array::Master),
+            average: word(Array::Average),
+            mask: (piece.mask_offset / 4) as u32,
+            column_rates: rates_at[piece.tensor],
+            slots: seat.slots[0] | seat.slots[1] << 16,
+        };
+        words[at..][..words_in::<PieceEntry>()].copy_from_slice(bytemuck::cast_slice(&[entry]));
+        words[(dispatch.table + dispatch.chunks) as usize..][..count].fill(at as u32 / 4);
+        dispatch.chunks += count as u32;
+        if variant.pass == Pass::Measure {
+            partials += count as u32;
+        } else if variant.config.statistics {
+            let tensor = &mut tensors[piece.tensor];
+            (tensor.first_sum, tensor.sums) = (next_sum - tensor.sums, tensor.sums + count as u32);
+            next_sum += count as u32;
+        }
     }
-    // Partial sums go in the order of tensors, so the norm does not depend on their buffers.
-    let mut partials = 0;
-    for (at, (piece, seat, count)) in (first_piece..).step_by(PIECE_WORDS).zip(records) {
-        let list = &mut lists[seat.dispatch];
-        let record = &mut words[at..at + PIECE_WORDS];
-        record[..5].copy_from_slice(&[
-            piece.tensor as u32,
-            piece.start as u32,
-            piece.len as u32,
-            list.len() as u32,
-            partials,
-        ]);
-        record[5..13].copy_from_slice(&piece.offsets.0.map(|offset| (offset / 4) as u32));
-        record[13..15].copy_from_slice(&[(piece.mask_offset / 4) as u32, rates_at[piece.tensor]]);
-        record[15] = seat.slots[0] | seat.slots[1] << 16;
-        words[list.end..][..count].fill(at as u32 / 4);
-        list.end += count;
-        partials += count as u32 * u32::from(planned[seat.dispatch].variant.pass == Pass::Measure);
-    }
+    words[..words_in::<TensorEntry>() * tensors.len()]
+        .copy_from_slice(bytemuck::cast_slice(&tensors));
     Ok(Table { words, partials, dispatches })
-}
-
-/// The `Settings`, then a `Group` for each group.
-pub(super) fn settings_table(description: &Description, partials: u32) -> Vec<u32> {
-    let float = |value: f64| (value as f32).to_bits();
-    let options = &description.options;
-    let dynamic = options.dynamic_scale();
-    let mut words = bytemuck::cast_slice(&[options.schedule.table()]).to_vec();
-    words.extend([
-        partials,
-        description.tensors.len() as u32,
-        float(description.groups[0].rule.lr()),
-        float(options.max_grad_norm.unwrap_or(0.0)),
-        float(options.grad_limit()),
-        float(options.grad_scale),
-        float(options.lr_scale),
-        float(options.average_share()),
-        float(dynamic.map_or(1.0, |dynamic| dynamic.growth_factor)),
-        float(dynamic.map_or(1.0, |dynamic| dynamic.backoff_factor)),
-        dynamic.map_or(0, |dynamic| dynamic.growth_interval),
-        options.seed,
-    ]);
-    words.resize(SETTINGS_BYTES as usize / 4, 0);
-    for spec in description.groups.iter().map(|group| group.rule.spec()) {
-        words.extend([spec.lr, if spec.maximize { -1.0 } else { 1.0 }].map(float));
-        // The floor keeps the logarithm of zero finite.
-        words.extend(spec.betas.map(|beta| float(beta.ln().max(-80.0))));
-        words.extend(spec.options.map(float));
-    }
-    words
 }

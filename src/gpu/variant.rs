@@ -1,60 +1,11 @@
 //! What tells one form of a kernel from another. Each form is a pipeline of its own.
 
-use super::device::KernelShape;
+use super::shape::KernelShape;
 use crate::formats::format::{Format, StateFormat};
-use crate::formats::int8::SignedCode;
-use crate::model::description::Group;
-use crate::model::layout::Array;
-use crate::model::options::StepOptions;
-
-/// What a group's options decide about its shader. Numbers are data, and decide nothing.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub(super) struct Recipe {
-    pub rule: &'static str,
-    pub option_count: usize,
-    pub keeps: [bool; 3],
-    pub signed_code: SignedCode,
-    pub params: Format,
-    pub grads: Format,
-    pub state: StateFormat,
-    pub master: bool,
-    pub stochastic: bool,
-    pub clips_values: bool,
-    pub average: bool,
-    pub zero_grads: bool,
-}
-
-impl Recipe {
-    pub fn new(group: &Group, options: &StepOptions) -> Self {
-        let (precision, keeps) = (group.precision, group.rule.spec().keeps);
-        Self {
-            rule: group.rule.source().0,
-            option_count: group.rule.spec().option_count,
-            keeps,
-            signed_code: group.rule.signed_code(),
-            params: precision.params,
-            grads: precision.grads,
-            state: if keeps == [false; 3] { StateFormat::F32 } else { precision.state },
-            master: precision.has_master(),
-            stochastic: precision.rounds_stochastically(),
-            clips_values: options.max_grad_value.is_some(),
-            average: options.ema_decay.is_some(),
-            zero_grads: options.zero_grads,
-        }
-    }
-}
-
-/// What a tensor's rows decide. `len` is 1 unless something depends on it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(super) struct Rows {
-    pub len: u32,
-    pub masked: bool,
-    pub column_rates: bool,
-}
-
-impl Rows {
-    pub const DENSE: Self = Self { len: 1, masked: false, column_rates: false };
-}
+use crate::model::layout::{Array, Lot};
+use crate::optimizer::engine::Swap;
+use crate::rules::declaration::MAX_ARRAYS;
+use crate::step::config::{Config, Formats};
 
 /// The kernels that work in chunks.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -63,32 +14,34 @@ pub(super) enum Pass {
     Update,
     /// Moves the average and zeroes the gradients of tensors that the rule does not update.
     Idle,
+    Swap(Swap),
 }
 
 /// One form of a kernel that works in chunks.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(super) struct Variant {
     pub pass: Pass,
-    pub recipe: Recipe,
-    pub rows: Rows,
+    pub config: Config,
+    pub masked: bool,
+    /// 1 unless a mask or column rates depend on it.
+    pub row_len: u32,
     pub shape: KernelShape,
-    /// Whether every quad of weights and gradients can be accessed as one vector.
+    /// Whether every quad of the [`roles`](Self::roles) can be accessed as one vector.
     pub aligned: bool,
     /// Whether gradients are reached through the weights' binding, which may not overlap another.
     pub shared: bool,
-    /// How many bindings there are for weights, and how many for gradients.
+    /// How many bindings there are for each of the [`roles`](Self::roles).
     pub slots: [u32; 2],
 }
 
 impl Variant {
-    /// The update of a tensor, before its bindings are known.
-    pub fn update(recipe: Recipe, rows: Rows, shape: KernelShape) -> Self {
-        // With 8-bit state a workgroup starts and ends at a barrier, so it pays to do more between.
-        let shape = shape.longer(if recipe.state == StateFormat::Int8 { 2 } else { 1 });
+    /// For a tensor without a mask, before its bindings are known.
+    pub fn new(pass: Pass, config: Config, shape: KernelShape) -> Self {
         Self {
-            pass: Pass::Update,
-            recipe,
-            rows,
+            pass,
+            config,
+            masked: false,
+            row_len: 1,
             shape,
             aligned: true,
             shared: false,
@@ -96,51 +49,85 @@ impl Variant {
         }
     }
 
+    pub fn update(config: Config, masked: bool, row_len: u32, shape: KernelShape) -> Self {
+        // With 8-bit state a workgroup starts and ends at a barrier, so it pays to do more between.
+        let shape =
+            if config.formats.state == StateFormat::Int8 { shape.for_blocks() } else { shape };
+        let row_len = if masked || config.column_rates { row_len } else { 1 };
+        Self { masked, row_len, ..Self::new(Pass::Update, config, shape) }
+    }
+
     /// Forgets what measuring does not depend on, so that rules share the pipeline.
     pub fn measure(self, shape: KernelShape) -> Self {
-        let recipe = Recipe { grads: self.recipe.grads, ..Recipe::default() };
-        let rows =
-            if self.rows.masked { Rows { column_rates: false, ..self.rows } } else { Rows::DENSE };
+        let formats = Formats { grads: self.config.formats.grads, ..Formats::default() };
         // It moves few bytes for each element, so a thread needs more of them to pay for its start
         // and for the sum at its end.
-        let shape = shape.longer(4);
-        Self { pass: Pass::Measure, recipe, rows, shape, shared: false, ..self }
-    }
-
-    /// The same for a tensor that the rule does not update.
-    pub fn idle(self, zero_grads: bool) -> Self {
-        let Recipe { params, grads, master, average, .. } = self.recipe;
-        let master = master && average;
-        let recipe = Recipe { params, grads, master, average, zero_grads, ..Recipe::default() };
-        Self { pass: Pass::Idle, recipe, rows: Rows::DENSE, ..self }
-    }
-
-    pub fn uses(&self, array: Array) -> bool {
-        let Self { pass, recipe, .. } = *self;
-        match array {
-            Array::Weights => pass == Pass::Update || recipe.average,
-            Array::Grads => pass != Pass::Idle || recipe.zero_grads,
-            Array::First => recipe.keeps[0],
-            Array::Second => recipe.keeps[1],
-            Array::Third => recipe.keeps[2],
-            Array::Master => recipe.master,
-            Array::Average => recipe.average,
-            Array::Scales => recipe.state == StateFormat::Int8,
+        let dense =
+            Self::new(Pass::Measure, Config { formats, ..Config::default() }, shape.longer(4));
+        Self {
+            masked: self.masked,
+            row_len: if self.masked { self.row_len } else { 1 },
+            aligned: self.aligned,
+            ..dense
         }
     }
 
-    /// Which of a bank's buffers it binds besides weights and gradients, in order.
-    pub fn state_buffers(&self) -> impl Iterator<Item = usize> + use<> {
-        let used = Array::ALL.map(|array| self.uses(array).then_some(array.binding()));
-        (Array::First.binding()..=Array::Third.binding())
-            .filter(move |&buffer| used.contains(&Some(buffer)))
+    /// For a tensor that the rule does not update.
+    pub fn idle(config: Config, zero_grads: bool, shape: KernelShape) -> Self {
+        let Config { formats: Formats { params, grads, master, .. }, average, .. } = config;
+        let formats = Formats { params, grads, master: master && average, ..Formats::default() };
+        Self::new(Pass::Idle, Config { formats, average, zero_grads, ..Config::default() }, shape)
+    }
+
+    pub fn swap(swap: Swap, params: Format, shape: KernelShape) -> Self {
+        let formats = Formats { params, ..Formats::default() };
+        Self::new(Pass::Swap(swap), Config { formats, average: true, ..Config::default() }, shape)
+    }
+
+    /// The two arrays that can lie in any buffer, with their formats.
+    pub fn roles(&self) -> [(Array, Format); 2] {
+        let Formats { params, grads, .. } = self.config.formats;
+        let is_swap = matches!(self.pass, Pass::Swap(_));
+        [
+            (Array::Weights, params),
+            if is_swap { (Array::Stash, params) } else { (Array::Grads, grads) },
+        ]
+    }
+
+    #[inline]
+    pub fn uses(&self, array: Array) -> bool {
+        let Self { pass, config, .. } = self;
+        match array {
+            Array::Weights => *pass == Pass::Update || config.average,
+            Array::Grads => matches!(pass, Pass::Measure | Pass::Update) || config.zero_grads,
+            Array::State(slot) => config.keeps[slot],
+            Array::Scales => config.formats.state == StateFormat::Int8,
+            Array::Master => config.formats.master,
+            Array::Average => config.average,
+            Array::Stash => matches!(pass, Pass::Swap(_)),
+        }
+    }
+
+    /// The buffers of banks that it binds whole, in order: each one's lot, and its place in the bank.
+    pub fn bank_buffers(&self) -> impl Iterator<Item = (Lot, usize)> + use<> {
+        let arrays = self.config.keeps.iter().filter(|&&kept| kept).count();
+        let copies = self.uses(Array::Master) || self.uses(Array::Average);
+        (0..arrays.min(2))
+            .map(|buffer| (Lot::State, buffer))
+            .chain(copies.then_some((Lot::Copies, 0)))
     }
 
     /// How many buffers it binds read-only, and how many writable after those. The order is the
-    /// mask, the state, the weights and the gradients.
+    /// mask, the [`bank_buffers`](Self::bank_buffers), and the slots of each role.
     pub fn bindings(&self) -> [u32; 2] {
-        let mask = u32::from(self.rows.masked);
-        let data = self.state_buffers().count() as u32 + self.slots[0] + self.slots[1];
+        let mask = u32::from(self.masked);
+        let data = self.bank_buffers().count() as u32 + self.slots[0] + self.slots[1];
         if self.pass == Pass::Measure { [mask + data, 0] } else { [mask, data] }
     }
+}
+
+/// Which of its bank's buffers holds the rule's array in `slot`. A shader declares one type for a
+/// buffer, and only the last array may differ in format from the others, so that lies apart.
+pub(super) fn state_buffer(keeps: [bool; MAX_ARRAYS], slot: usize) -> usize {
+    usize::from(keeps[..slot].contains(&true) && !keeps[slot + 1..].contains(&true))
 }

@@ -1,32 +1,40 @@
-//! What keeps results finite. Twin: `shaders/guards.wgsl`.
+//! What keeps a rule's results finite. Twin: `shaders/guards.wgsl`.
 
-use super::number::{HUGE, Number};
+use super::number::{HUGE, Number, SQUARABLE};
 
-/// What keeps a rule's results finite. The CPU path first tries without, which saves a sixth of
-/// the arithmetic, and repeats with them wherever a result comes out large or NaN.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Guards {
-    On,
-    Off,
+/// Guards are a good part of a step's arithmetic, and ordinary values never need them. So a fast
+/// loop first computes with guards that only watch, and computes again with real ones wherever
+/// one of them might have acted. A rule calls them in the same way in both cases.
+#[derive(Clone, Copy)]
+pub(crate) enum Guards<N> {
+    Acting,
+    /// The sum of the squares of all values that have passed.
+    Watching(N),
 }
 
-impl Guards {
+/// Watching guards would not have acted while their sum is below this.
+pub(crate) const HARMLESS: f32 = (SQUARABLE * SQUARABLE) as f32;
+
+impl<N: Number> Guards<N> {
+    /// Limits the magnitude. `limit` is at least [`SQUARABLE`].
     #[inline(always)]
-    pub fn within<N: Number>(self, x: N, limit: f64) -> N {
-        if self == Self::Off {
-            x
-        } else {
-            x.at_least(x.constant(-limit)).at_most(x.constant(limit))
+    pub fn within(&mut self, x: N, limit: f64) -> N {
+        match self {
+            Self::Acting => x.within(N::scalar(limit)),
+            Self::Watching(sum) => {
+                *sum = sum.add_product(x, x);
+                x
+            }
         }
     }
 
     /// Zero where the divisor is zero, and never more than [`HUGE`].
     #[inline(always)]
-    pub fn ratio<N: Number>(self, x: N, divisor: N) -> N {
-        let quotient = x / divisor;
-        if self == Self::Off {
-            return quotient;
-        }
-        self.within(quotient.only_if_less(x.constant(0.0), divisor), HUGE)
+    pub fn ratio(&mut self, x: N, divisor: N) -> N {
+        let quotient = match self {
+            Self::Acting => (x / divisor).only_if_less(x.constant(0.0), divisor),
+            Self::Watching(_) => x / divisor,
+        };
+        self.within(quotient, HUGE)
     }
 }

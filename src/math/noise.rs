@@ -59,10 +59,10 @@ impl<S: Simd> Noise<S> {
 pub(crate) struct Draw<S: Simd>(u32x16<S>);
 
 impl<S: Simd> Draw<S> {
-    /// Rounds every value to nearest.
+    /// Rounds every value to nearest: both of its draws are one half.
     #[inline(always)]
     pub fn middle(simd: S) -> Self {
-        Self(u32x16::splat(simd, 0x8000_8000))
+        Self(u32x16::splat(simd, 0x8000_0000))
     }
 
     /// All 32 bits, of which the upper ones are the best.

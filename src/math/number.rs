@@ -8,7 +8,7 @@ pub(crate) const HUGE: f64 = 3.38e38;
 pub(crate) const SQUARABLE: f64 = 1e18;
 
 /// What a rule computes with: a float, or a vector of them.
-pub trait Number:
+pub(crate) trait Number:
     Copy
     + Add<Output = Self>
     + Sub<Output = Self>
@@ -31,6 +31,24 @@ pub trait Number:
     fn if_zero_bits(self, then: Self, otherwise: Self) -> Self;
 
     #[inline(always)]
+    fn scalar(value: f64) -> Self::Scalar {
+        Self::Scalar::of(value)
+    }
+
+    /// Limits the magnitude.
+    #[inline(always)]
+    fn within(self, limit: Self::Scalar) -> Self {
+        self.at_least(self.splat_like(-limit)).at_most(self.splat_like(limit))
+    }
+
+    /// −1, 0 or 1.
+    #[inline(always)]
+    fn sign(self) -> Self {
+        let (zero, one) = (self.constant(0.0), self.constant(1.0));
+        one.only_if_less(zero, self) - one.only_if_less(self, zero)
+    }
+
+    #[inline(always)]
     fn constant(self, value: f64) -> Self {
         self.splat_like(Self::Scalar::of(value))
     }
@@ -51,10 +69,8 @@ pub trait Number:
     }
 }
 
-/// The arithmetic of the CPU side: `f32` for speed, `f64` for the reference.
-pub trait Float:
-    Number<Scalar = Self> + bytemuck::Pod + Send + Sync + PartialOrd + Into<f64> + From<f32>
-{
+/// A single number: `f32` on the CPU path, `f64` for the reference.
+pub(crate) trait Float: Number<Scalar = Self> + PartialOrd {
     /// The nearest value.
     fn of(value: f64) -> Self;
 }

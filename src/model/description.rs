@@ -1,209 +1,125 @@
 //! What an optimizer updates, and how. The GPU and the CPU take the same description.
 
-use rustc_hash::FxHashSet;
-use serde::{Deserialize, Serialize};
+use std::ops::Range;
 
+use rustc_hash::FxHashMap;
+
+use super::group::{Group, GroupId};
+use super::layout::{Array, ArrayBytes, Coding, Layout, Span};
 use super::options::StepOptions;
-use super::precision::Precision;
-use crate::check::Checked;
+use super::tensor::{Tensor, TensorId, hash_name};
 use crate::error::{Error, Result};
-use crate::rules::table::Rule;
-use crate::{check, limits};
-
-/// A tensor of a [`Description`], and of every optimizer made from it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
-pub struct TensorId(pub(crate) usize);
-
-/// A group of a [`Description`]. The default is the first group.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
-pub struct GroupId(pub(crate) usize);
-
-/// Tensors that share a rule, its options and their formats. Groups that differ only in
-/// numbers share dispatches.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Group {
-    /// The rule and its options.
-    pub rule: Rule,
-    /// The formats.
-    pub precision: Precision,
-}
-
-impl Group {
-    /// A group in f32.
-    pub fn new(rule: impl Into<Rule>) -> Self {
-        Self { rule: rule.into(), precision: Precision::default() }
-    }
-
-    /// The same group in other formats.
-    #[must_use]
-    pub fn precision(self, precision: Precision) -> Self {
-        Self { precision, ..self }
-    }
-
-    pub(crate) fn check(&self) -> Checked {
-        self.rule.check()?;
-        let (state, narrowest) = (self.precision.state, self.rule.spec().narrowest);
-        check::that(
-            "precision.state",
-            self.rule.supports(state),
-            format_args!(
-                "is {state}, which is not safe for {} with these options; use {narrowest}",
-                self.rule.name()
-            ),
-        )
-    }
-}
-
-impl<R: Into<Rule>> From<R> for Group {
-    fn from(rule: R) -> Self {
-        Self::new(rule)
-    }
-}
-
-/// Who holds a tensor's weights and gradients. State is always the optimizer's.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum Storage {
-    /// The optimizer holds both.
-    #[default]
-    Owned,
-    /// The optimizer holds the weights, and you lend the gradients.
-    BorrowedGrads,
-    /// You lend both.
-    Borrowed,
-}
-
-/// A named array of weights.
-#[derive(Clone, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Tensor {
-    /// Unique within an optimizer. Errors, checkpoints and rounding noise go by it.
-    pub name: String,
-    /// The dimensions, outermost first. The first counts the rows.
-    pub shape: Vec<usize>,
-    /// Its group.
-    pub group: GroupId,
-    /// Who holds its weights and gradients.
-    pub storage: Storage,
-}
-
-impl Tensor {
-    /// An owned tensor in the first group.
-    pub fn new(name: impl Into<String>, shape: impl AsRef<[usize]>) -> Self {
-        Self {
-            name: name.into(),
-            shape: shape.as_ref().to_vec(),
-            group: GroupId::default(),
-            storage: Storage::Owned,
-        }
-    }
-
-    /// The same tensor in another group.
-    #[must_use]
-    pub fn group(self, group: GroupId) -> Self {
-        Self { group, ..self }
-    }
-
-    /// The same tensor, held another way.
-    #[must_use]
-    pub fn storage(self, storage: Storage) -> Self {
-        Self { storage, ..self }
-    }
-
-    /// The number of elements.
-    pub fn elements(&self) -> u64 {
-        self.rows().saturating_mul(self.row_len())
-    }
-
-    /// The first dimension; 1 for a scalar.
-    pub fn rows(&self) -> u64 {
-        self.shape.first().map_or(1, |&rows| rows as u64)
-    }
-
-    /// The elements in one row: the product of the other dimensions.
-    pub fn row_len(&self) -> u64 {
-        self.shape.iter().skip(1).fold(1, |len: u64, &size| len.saturating_mul(size as u64))
-    }
-
-    pub(crate) fn invalid(&self, problem: impl Into<String>) -> Error {
-        Error::InvalidTensor { tensor: self.name.clone(), problem: problem.into() }
-    }
-
-    pub(crate) fn check_len(&self, what: &'static str, expected: u64, got: u64) -> Result<()> {
-        if got == expected {
-            Ok(())
-        } else {
-            Err(Error::WrongLength { tensor: self.name.clone(), what, expected, got })
-        }
-    }
-
-    pub(crate) fn check_column_rates(&self, factors: &[f32]) -> Result<()> {
-        self.check_len("column rates", self.row_len(), factors.len() as u64)?;
-        factors
-            .iter()
-            .try_for_each(|&factor| check::factor("column_rates", factor.into()))
-            .map_err(|problem| problem.of(format!("tensor {:?}", self.name)))
-    }
-
-    fn check(&self) -> Result<()> {
-        let Self { name, shape, .. } = self;
-        limits::check(name.len() as u64, limits::MAX_NAME_BYTES, || {
-            format!("the {}-byte name of tensor \"{name:.40}…\"", name.len())
-        })?;
-        limits::check(shape.len() as u64, limits::MAX_DIMENSIONS, || {
-            format!("tensor {name:?}, with {} dimensions,", shape.len())
-        })?;
-        let largest = self.elements().max(self.rows()).max(self.row_len());
-        limits::check(largest, limits::MAX_TENSOR_ELEMENTS, || {
-            format!("the size of tensor {name:?}, {shape:?},")
-        })
-    }
-}
+use crate::formats::int8::BLOCK;
+use crate::limits;
 
 /// Groups, tensors and step options. It is checked when an optimizer is made from it.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Description {
     /// What a step does around the update.
     pub options: StepOptions,
-    pub(crate) groups: Vec<Group>,
+    /// A removed group leaves a gap, so that the ids of the others stay.
+    pub(crate) groups: Vec<Option<Group>>,
     pub(crate) tensors: Vec<Tensor>,
+    /// By the hash of its name, each tensor's position. Of two with one name, it holds the first.
+    positions: FxHashMap<u64, usize>,
 }
 
 impl Description {
     /// Starts with a first group, which may be given as just a rule.
     pub fn new(group: impl Into<Group>) -> Self {
-        Self { options: StepOptions::default(), groups: vec![group.into()], tensors: Vec::new() }
+        Self::of_parts(StepOptions::default(), vec![Some(group.into())], Vec::new())
+    }
+
+    pub(crate) fn of_parts(
+        options: StepOptions,
+        groups: Vec<Option<Group>>,
+        tensors: Vec<Tensor>,
+    ) -> Self {
+        let mut description =
+            Self { options, groups, tensors: Vec::new(), positions: FxHashMap::default() };
+        for tensor in tensors {
+            description.add_tensor(tensor);
+        }
+        description
     }
 
     /// Adds a group.
     pub fn add_group(&mut self, group: impl Into<Group>) -> GroupId {
-        self.groups.push(group.into());
+        self.groups.push(Some(group.into()));
         GroupId(self.groups.len() - 1)
     }
 
     /// Adds a tensor. Owned weights and gradients start at zero.
     pub fn add_tensor(&mut self, tensor: Tensor) -> TensorId {
+        let id = tensor.id();
+        self.positions.entry(id.name).or_insert(self.tensors.len());
         self.tensors.push(tensor);
-        TensorId(self.tensors.len() - 1)
+        id
+    }
+
+    /// Removes the tensors from position `len` on.
+    pub(crate) fn truncate(&mut self, len: usize) {
+        for tensor in self.tensors.drain(len..) {
+            let name = hash_name(&tensor.name);
+            if self.positions.get(&name).is_some_and(|&position| position >= len) {
+                self.positions.remove(&name);
+            }
+        }
     }
 
     /// The groups, in the order they were added.
     pub fn groups(&self) -> impl ExactSizeIterator<Item = (GroupId, &Group)> {
-        self.groups.iter().enumerate().map(|(index, group)| (GroupId(index), group))
+        let live = (0..)
+            .map(GroupId)
+            .zip(&self.groups)
+            .filter_map(|(id, group)| Some((id, group.as_ref()?)));
+        live.collect::<Vec<_>>().into_iter()
     }
 
     /// The tensors, in the order they were added.
     pub fn tensors(&self) -> impl ExactSizeIterator<Item = (TensorId, &Tensor)> {
-        self.tensors.iter().enumerate().map(|(index, tensor)| (TensorId(index), tensor))
+        self.tensors.iter().map(|tensor| (tensor.id(), tensor))
+    }
+
+    /// The tensor called `name`.
+    pub fn find(&self, name: &str) -> Option<TensorId> {
+        self.position_named(name).map(|position| self.tensors[position].id())
+    }
+
+    pub(crate) fn position_named(&self, name: &str) -> Option<usize> {
+        let position = self.positions.get(&hash_name(name)).copied();
+        position.filter(|&position| self.tensors[position].name == name)
+    }
+
+    pub(crate) fn position(&self, id: TensorId) -> Result<usize> {
+        let fits = |&position: &usize| self.tensors[position].hash_row_shape() == id.row_shape;
+        self.positions
+            .get(&id.name)
+            .copied()
+            .filter(fits)
+            .ok_or(Error::UnknownId { kind: "tensor" })
+    }
+
+    /// The positions of `ids`, none of which may be given twice.
+    pub(crate) fn distinct_positions(&self, ids: &[TensorId]) -> Result<Vec<usize>> {
+        let mut positions = ids.iter().map(|&id| self.position(id)).collect::<Result<Vec<_>>>()?;
+        positions.sort_unstable();
+        match positions.windows(2).find(|pair| pair[0] == pair[1]) {
+            Some(pair) => {
+                Err(Error::DuplicateTensor { tensor: self.tensors[pair[0]].name.clone() })
+            }
+            None => Ok(positions),
+        }
     }
 
     /// One tensor.
     pub fn tensor(&self, id: TensorId) -> Result<&Tensor> {
-        self.tensors.get(id.0).ok_or(Error::UnknownId { kind: "tensor", index: id.0 })
+        Ok(&self.tensors[self.position(id)?])
     }
 
     /// One group.
     pub fn group(&self, id: GroupId) -> Result<&Group> {
-        self.groups.get(id.0).ok_or(Error::UnknownId { kind: "group", index: id.0 })
+        self.groups.get(id.0).and_then(Option::as_ref).ok_or(Error::UnknownId { kind: "group" })
     }
 
     /// The elements of all tensors.
@@ -211,13 +127,56 @@ impl Description {
         self.tensors.iter().fold(0, |sum, tensor| sum.saturating_add(tensor.elements()))
     }
 
-    pub(crate) fn group_of(&self, tensor: &Tensor) -> &Group {
-        &self.groups[tensor.group.0]
+    /// The bytes in each array of a tensor that has that many elements in `group`.
+    pub fn array_bytes(&self, group: GroupId, elements: u32) -> Result<ArrayBytes> {
+        let layout = Layout::new(self.group(group)?, &self.options);
+        let updated =
+            layout.codings().filter(|(array, _)| ![Array::Grads, Array::Stash].contains(array));
+        Ok(ArrayBytes {
+            grads: layout.bytes(Array::Grads, elements.into()),
+            updated: updated.map(|(_, coding)| coding.bytes(elements.into())).collect(),
+        })
     }
 
-    /// Checks `group` in the place of group `id`.
-    pub(crate) fn check_group(&self, id: GroupId, group: &Group) -> Result<()> {
-        group.check().map_err(|problem| problem.of(self.group_label(id)))
+    /// The group that the report takes its rate from. It cannot be removed.
+    pub(crate) fn first_group(&self) -> &Group {
+        self.groups[0].as_ref().expect("the first group stays")
+    }
+
+    pub(crate) fn group_of(&self, tensor: &Tensor) -> &Group {
+        self.live_group(tensor.group)
+    }
+
+    /// For the group of a tensor.
+    pub(crate) fn live_group(&self, id: GroupId) -> &Group {
+        self.groups[id.0].as_ref().expect("a group stays while it has tensors")
+    }
+
+    pub(crate) fn layout(&self, tensor: &Tensor) -> Layout {
+        Layout::new(self.group_of(tensor), &self.options)
+    }
+
+    /// The coding of an array that the tensor is known to have.
+    pub(crate) fn coding(&self, tensor: usize, array: Array) -> Coding {
+        self.layout(&self.tensors[tensor])[array]
+            .expect("callers ask only for arrays in the layout")
+    }
+
+    pub(crate) fn whole(&self, tensor: usize, array: Array) -> Span {
+        Span { tensor, array, elements: 0..self.tensors[tensor].elements() }
+    }
+
+    /// Where `span` lies within its array.
+    pub(crate) fn byte_range(&self, span: &Span) -> Range<u64> {
+        self.coding(span.tensor, span.array).byte_range(&span.elements)
+    }
+
+    /// The value that fills an array before its first step.
+    pub(crate) fn start(&self, tensor: &Tensor, array: Array) -> f64 {
+        match array {
+            Array::State(slot) => self.group_of(tensor).rule.spec().starts[slot],
+            _ => 0.0,
+        }
     }
 
     pub(crate) fn group_label(&self, id: GroupId) -> String {
@@ -227,31 +186,92 @@ impl Description {
         }
     }
 
-    pub(crate) fn check(&self) -> Result<()> {
-        let (groups, tensors) = (self.groups.len(), self.tensors.len());
-        limits::check(groups as u64, limits::MAX_GROUPS, || format!("a count of {groups} groups"))?;
-        limits::check(tensors as u64, limits::MAX_TENSORS, || {
-            format!("a count of {tensors} tensors")
-        })?;
-        self.options.check().map_err(|problem| problem.of("step options"))?;
-        self.groups().try_for_each(|(id, group)| self.check_group(id, group))?;
-        let mut names = FxHashSet::default();
-        for tensor in &self.tensors {
-            tensor.check()?;
-            self.group(tensor.group).map_err(|error| tensor.invalid(error.to_string()))?;
-            if !names.insert(&tensor.name) {
-                return Err(Error::DuplicateTensor { tensor: tensor.name.clone() });
-            }
-        }
-        let elements = self.elements();
-        limits::check(elements, limits::MAX_ELEMENTS, || format!("a total of {elements} elements"))
+    /// Names an allocation for the tensors at `positions`, by the largest.
+    pub(crate) fn allocation_label(&self, positions: &[usize], bytes: u64) -> String {
+        let largest =
+            positions.iter().map(|&at| &self.tensors[at]).max_by_key(|tensor| tensor.elements());
+        let name = largest.map_or("", |tensor| &tensor.name);
+        format!("{bytes} bytes in {} tensors, of which {name:?} is the largest", positions.len())
     }
 
-    /// Names an allocation for `ids`, by its largest tensor.
-    pub(crate) fn allocation_label(&self, ids: &[TensorId], bytes: u64) -> String {
-        let largest =
-            ids.iter().map(|id| &self.tensors[id.0]).max_by_key(|tensor| tensor.elements());
-        let name = largest.map_or("", |tensor| &tensor.name);
-        format!("{bytes} bytes in {} tensors, of which {name:?} is the largest", ids.len())
+    /// Checks `group` in the place of group `id`.
+    pub(crate) fn check_group(&self, id: GroupId, group: &Group) -> Result<()> {
+        limits::check(id.0 as u64 + 1, limits::MAX_GROUPS, || {
+            format!("a count of {} groups", self.groups.len().max(id.0 + 1))
+        })?;
+        group.check().map_err(|problem| problem.of(self.group_label(id)))
+    }
+
+    /// Checks the tensors from position `first` on. Those before have `elements` in all. Returns
+    /// the elements of all tensors.
+    pub(crate) fn check_tensors(&self, first: usize, mut elements: u64) -> Result<u64> {
+        let count = self.tensors.len();
+        limits::check(count as u64, limits::MAX_TENSORS, || format!("a count of {count} tensors"))?;
+        for (position, tensor) in self.tensors.iter().enumerate().skip(first) {
+            tensor.check()?;
+            self.group(tensor.group).map_err(|_| {
+                tensor.invalid(format!("there is no group number {}", tensor.group.0))
+            })?;
+            if self.positions[&hash_name(&tensor.name)] != position {
+                return Err(Error::DuplicateTensor { tensor: tensor.name.clone() });
+            }
+            elements += tensor.elements();
+        }
+        limits::check(elements, limits::MAX_ELEMENTS, || {
+            format!("a total of {elements} elements")
+        })?;
+        Ok(elements)
+    }
+
+    pub(crate) fn check(&self) -> Result<()> {
+        self.options.check().map_err(|problem| problem.of("step options"))?;
+        self.group(GroupId::default())?;
+        // The last comes first, so that too many groups are refused at once.
+        self.groups()
+            .collect::<Vec<_>>()
+            .into_iter()
+            .rev()
+            .try_for_each(|(id, group)| self.check_group(id, group))?;
+        self.check_tensors(0, 0).map(drop)
+    }
+
+    /// Checks that the tensor's rows can be told apart in its state.
+    pub(crate) fn check_rows(&self, tensor: &Tensor) -> Result<()> {
+        let row_len = tensor.row_len();
+        if self.layout(tensor)[Array::Scales].is_some() && !row_len.is_multiple_of(BLOCK as u64) {
+            return Err(tensor.invalid(format!(
+                "int8 state has blocks of {BLOCK}, which would span its rows of {row_len}; use bf16 state to mask or resize it"
+            )));
+        }
+        Ok(())
+    }
+
+    pub(crate) fn check_mask(&self, tensor: &Tensor, flags: u64) -> Result<()> {
+        self.check_rows(tensor)?;
+        tensor.check_len("mask flags", tensor.rows(), flags)
+    }
+
+    pub(crate) fn check_average(&self, tensor: &Tensor) -> Result<()> {
+        match self.options.ema_decay {
+            Some(_) => Ok(()),
+            None => Err(tensor.invalid("it has no average, because `ema_decay` is not set")),
+        }
+    }
+
+    /// The description after giving the tensors at `positions`, which must have equally many rows,
+    /// `rows` rows each.
+    pub(crate) fn resized(&self, positions: &[usize], rows: u64) -> Result<Self> {
+        let mut resized = self.clone();
+        for &position in positions {
+            let tensor = &self.tensors[position];
+            self.check_rows(tensor)?;
+            let old_rows = self.tensors[positions[0]].rows();
+            tensor.check_len("rows, like the others resized with it", old_rows, tensor.rows())?;
+            let first = resized.tensors[position].shape.first_mut();
+            *first.ok_or_else(|| tensor.invalid("a scalar has no rows to resize"))? =
+                rows.try_into().unwrap_or(usize::MAX);
+        }
+        resized.check()?;
+        Ok(resized)
     }
 }

@@ -2,51 +2,108 @@
 
 use std::ops::{Index, IndexMut, Range};
 
-use super::description::{Description, Group, GroupId, Storage, Tensor, TensorId};
-use crate::error::{Error, Result};
-use crate::formats::format::Format;
+use super::group::Group;
+use super::options::StepOptions;
+use super::tensor::Storage;
+use crate::formats::format::{Format, StateFormat};
 use crate::formats::int8::BLOCK;
+use crate::rules::declaration::{MAX_ARRAYS, StateArray};
 
-/// One of a tensor's arrays. The order is that of the shader's `Chunk`.
+/// One of a tensor's arrays.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Array {
     Weights,
     Grads,
-    First,
-    Second,
-    Third,
-    Master,
-    Average,
+    /// By its place in the rule's declaration.
+    State(usize),
     /// One word for each block of 8-bit state.
     Scales,
+    Master,
+    Average,
+    /// The training weights, while the average has taken their place.
+    Stash,
 }
 
 impl Array {
-    pub(crate) const ALL: [Self; 8] = [
+    pub(crate) const ALL: [Self; 9] = [
         Self::Weights,
         Self::Grads,
-        Self::First,
-        Self::Second,
-        Self::Third,
+        Self::State(0),
+        Self::State(1),
+        Self::State(2),
+        Self::Scales,
         Self::Master,
         Self::Average,
-        Self::Scales,
+        Self::Stash,
     ];
-    pub(crate) const STATE: [Self; 3] = [Self::First, Self::Second, Self::Third];
+    pub(crate) const STATE: [Self; MAX_ARRAYS] = [Self::State(0), Self::State(1), Self::State(2)];
+    /// The arrays that a caller can lend.
+    pub(crate) const LENDABLE: [Self; 2] = [Self::Weights, Self::Grads];
 
-    /// For weights and gradients, which are the arrays that can be lent.
+    /// Its place in [`ALL`](Self::ALL).
+    #[inline(always)]
+    pub(crate) const fn index(self) -> usize {
+        match self {
+            Self::Weights => 0,
+            Self::Grads => 1,
+            Self::State(slot) => 2 + slot,
+            Self::Scales => 5,
+            Self::Master => 6,
+            Self::Average => 7,
+            Self::Stash => 8,
+        }
+    }
+
+    pub(crate) fn lot(self) -> Lot {
+        match self {
+            Self::Weights | Self::Grads => Lot::Tensor,
+            Self::State(_) | Self::Scales => Lot::State,
+            Self::Master | Self::Average => Lot::Copies,
+            Self::Stash => Lot::Stash,
+        }
+    }
+
+    /// For an array that can be lent.
     pub(crate) fn bytes_label(self) -> &'static str {
         if self == Self::Weights { "bytes of weights" } else { "bytes of gradients" }
     }
 
     pub(crate) fn label(self) -> &'static str {
         match self {
-            Self::Weights => "weights",
+            Self::Weights | Self::Stash => "weights",
             Self::Grads => "gradients",
             Self::Master => "master weights",
             Self::Average => "average",
-            Self::First | Self::Second | Self::Third | Self::Scales => "state",
+            Self::State(_) | Self::Scales => "state",
         }
+    }
+
+    pub(crate) fn is_borrowed(self, storage: Storage) -> bool {
+        matches!(
+            (storage, self),
+            (Storage::Borrowed, Self::Weights)
+                | (Storage::Borrowed | Storage::BorrowedGrads, Self::Grads)
+        )
+    }
+}
+
+/// Arrays of a tensor that are allocated together, and freed together.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Lot {
+    /// Weights and gradients.
+    Tensor,
+    /// The rule's state. A tensor gets it when it first trains.
+    State,
+    /// The f32 copies of the weights: the master weights and the average.
+    Copies,
+    Stash,
+}
+
+impl Lot {
+    pub(crate) const ALL: [Self; 4] = [Self::Tensor, Self::State, Self::Copies, Self::Stash];
+
+    pub(crate) fn arrays(self) -> impl Iterator<Item = Array> + Clone {
+        Array::ALL.into_iter().filter(move |array| array.lot() == self)
     }
 }
 
@@ -62,14 +119,16 @@ impl<T> PerArray<T> {
 impl<T> Index<Array> for PerArray<T> {
     type Output = T;
 
+    #[inline(always)]
     fn index(&self, array: Array) -> &T {
-        &self.0[array as usize]
+        &self.0[array.index()]
     }
 }
 
 impl<T> IndexMut<Array> for PerArray<T> {
+    #[inline(always)]
     fn index_mut(&mut self, array: Array) -> &mut T {
-        &mut self.0[array as usize]
+        &mut self.0[array.index()]
     }
 }
 
@@ -83,7 +142,18 @@ pub(crate) enum Coding {
 }
 
 impl Coding {
+    /// How `array` is stored in a group with the state format `format`.
+    #[inline(always)]
+    pub fn of_state(array: &StateArray, format: StateFormat) -> Self {
+        match format.elementwise() {
+            _ if array.stays_f32 => Self::Float(Format::F32),
+            Some(format) => Self::Float(format),
+            None => Self::Codes,
+        }
+    }
+
     /// The size of that many elements, which is also the offset of the next one.
+    #[inline]
     pub fn bytes(self, elements: u64) -> u64 {
         let block = BLOCK as u64;
         match self {
@@ -92,25 +162,97 @@ impl Coding {
             Self::Scales => elements.div_ceil(block) * 4,
         }
     }
+
+    /// The bytes of one element, which for scales is less than one.
+    #[inline(always)]
+    pub fn element_size(self) -> usize {
+        match self {
+            Self::Float(format) => format.size(),
+            Self::Codes => 1,
+            Self::Scales => 0,
+        }
+    }
+
+    pub fn byte_range(self, elements: &Range<u64>) -> Range<u64> {
+        self.bytes(elements.start)..self.bytes(elements.end)
+    }
+
+    /// The word that fills an array with `value`. For 8-bit state the value is zero.
+    pub fn word(self, value: f64) -> u32 {
+        match self {
+            Self::Float(format) => {
+                bytemuck::pod_read_unaligned(&format.encode(&[value as f32; 2])[..4])
+            }
+            Self::Codes | Self::Scales => 0,
+        }
+    }
 }
 
-/// The arrays that a tensor has.
+/// The arrays that a tensor can have.
 pub(crate) type Layout = PerArray<Option<Coding>>;
+
+impl Layout {
+    pub fn new(group: &Group, options: &StepOptions) -> Self {
+        let (precision, wide) = (group.precision, Coding::Float(Format::F32));
+        let state =
+            group.rule.arrays().map(|array| Some(Coding::of_state(array?, precision.state)));
+        Self::from_fn(|array| match array {
+            Array::Weights | Array::Stash => Some(Coding::Float(precision.params)),
+            Array::Grads => Some(Coding::Float(precision.grads)),
+            Array::State(slot) => state[slot],
+            Array::Scales => state.contains(&Some(Coding::Codes)).then_some(Coding::Scales),
+            Array::Master => precision.has_master().then_some(wide),
+            Array::Average => options.ema_decay.map(|_| wide),
+        })
+    }
+
+    /// The arrays of `lot` that the optimizer allocates.
+    pub fn owned(&self, lot: Lot, storage: Storage) -> Self {
+        Self::from_fn(|array| {
+            self[array].filter(|_| array.lot() == lot && !array.is_borrowed(storage))
+        })
+    }
+
+    /// The arrays that are there.
+    pub fn codings(&self) -> impl Iterator<Item = (Array, Coding)> + Clone + use<> {
+        Array::ALL.into_iter().zip(self.0).filter_map(|(array, coding)| Some((array, coding?)))
+    }
+
+    /// The bytes of that many elements in `array`, or zero if it is not there.
+    pub fn bytes(&self, array: Array, elements: u64) -> u64 {
+        self[array].map_or(0, |coding| coding.bytes(elements))
+    }
+}
 
 /// Some elements of one array. For 8-bit state they start at a block.
 #[derive(Clone, Debug)]
 pub struct Span {
-    pub(crate) tensor: TensorId,
+    /// The tensor's position in its description.
+    pub(crate) tensor: usize,
     pub(crate) array: Array,
     pub(crate) elements: Range<u64>,
 }
 
-impl Storage {
-    pub(crate) fn borrows(self, array: Array) -> bool {
-        matches!(
-            (self, array),
-            (Self::Borrowed, Array::Weights) | (Self::Borrowed | Self::BorrowedGrads, Array::Grads)
-        )
+impl Span {
+    /// Cuts it up, which bounds the scratch memory of a conversion.
+    pub(crate) fn pieces(&self) -> impl Iterator<Item = Span> + use<> {
+        const PIECE: u64 = 1 << 22;
+        let Self { tensor, array, elements: Range { start, end } } = *self;
+        let piece =
+            move |start: u64| Span { tensor, array, elements: start..end.min(start + PIECE) };
+        (start..end).step_by(PIECE as usize).map(piece)
+    }
+
+    pub(crate) fn of(&self, array: Array) -> Span {
+        Span { array, ..self.clone() }
+    }
+
+    pub(crate) fn len(&self) -> usize {
+        self.indices().len()
+    }
+
+    pub(crate) fn indices(&self) -> Range<usize> {
+        self.elements.start as usize..self.elements.end as usize
     }
 }
 
@@ -122,86 +264,4 @@ pub struct ArrayBytes {
     pub grads: u64,
     /// The weights, then each array of state, master weights and average. It reads and writes them.
     pub updated: Vec<u64>,
-}
-
-impl Description {
-    /// The bytes in each array of a tensor that has that many elements in `group`.
-    pub fn array_bytes(&self, group: GroupId, elements: u32) -> Result<ArrayBytes> {
-        let layout = self.group_layout(self.group(group)?);
-        let bytes = |array: Array| layout[array].map(|coding| coding.bytes(elements.into()));
-        let updated = Array::ALL.into_iter().filter(|&array| array != Array::Grads);
-        Ok(ArrayBytes {
-            grads: bytes(Array::Grads).unwrap_or(0),
-            updated: updated.filter_map(bytes).collect(),
-        })
-    }
-
-    pub(crate) fn layout(&self, tensor: &Tensor) -> Layout {
-        self.group_layout(self.group_of(tensor))
-    }
-
-    pub(crate) fn group_layout(&self, group: &Group) -> Layout {
-        let (precision, keeps) = (group.precision, group.rule.spec().keeps);
-        let wide = Coding::Float(Format::F32);
-        let moment = precision.state.elementwise().map_or(Coding::Codes, Coding::Float);
-        Layout::from_fn(|array| match array {
-            Array::Weights => Some(Coding::Float(precision.params)),
-            Array::Grads => Some(Coding::Float(precision.grads)),
-            Array::First => keeps[0].then_some(moment),
-            Array::Second => keeps[1].then_some(moment),
-            Array::Third => keeps[2].then_some(wide),
-            Array::Master => precision.has_master().then_some(wide),
-            Array::Average => self.options.ema_decay.map(|_| wide),
-            Array::Scales => (keeps[0] && moment == Coding::Codes).then_some(Coding::Scales),
-        })
-    }
-
-    /// The arrays that the optimizer allocates.
-    pub(crate) fn owned_layout(&self, tensor: &Tensor) -> Layout {
-        let layout = self.layout(tensor);
-        Layout::from_fn(|array| layout[array].filter(|_| !tensor.storage.borrows(array)))
-    }
-
-    /// The coding of an array that the tensor is known to have.
-    pub(crate) fn coding(&self, id: TensorId, array: Array) -> Coding {
-        self.layout(&self.tensors[id.0])[array].expect("callers ask only for arrays in the layout")
-    }
-
-    pub(crate) fn whole(&self, tensor: TensorId, array: Array) -> Span {
-        Span { tensor, array, elements: 0..self.tensors[tensor.0].elements() }
-    }
-
-    /// Where `span` lies within its array.
-    pub(crate) fn byte_range(&self, span: &Span) -> Range<u64> {
-        let coding = self.coding(span.tensor, span.array);
-        coding.bytes(span.elements.start)..coding.bytes(span.elements.end)
-    }
-
-    /// The word that fills an array before its first step.
-    pub(crate) fn initial_word(&self, tensor: &Tensor, array: Array) -> u32 {
-        let initial = self.group_of(tensor).rule.spec().initial_second as f32;
-        match (array, self.layout(tensor)[array]) {
-            (Array::Second, Some(Coding::Float(format))) => {
-                bytemuck::pod_read_unaligned(&format.encode(&[initial; 2])[..4])
-            }
-            _ => 0,
-        }
-    }
-}
-
-impl Tensor {
-    pub(crate) fn check_borrows(&self, array: Array) -> Result<()> {
-        if self.storage.borrows(array) {
-            return Ok(());
-        }
-        Err(self.invalid(format!(
-            "the optimizer owns its {}; to lend them, describe it with another `Storage`",
-            array.label()
-        )))
-    }
-
-    /// The error for borrowed weights that a step needs and lacks.
-    pub(crate) fn weights_missing(&self) -> Error {
-        self.invalid("its weights are borrowed, and none were given; give them in every step in which it has a gradient, and in every step with `ema_decay`")
-    }
 }

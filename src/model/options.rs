@@ -24,7 +24,7 @@ pub struct StepOptions {
     pub max_grad_value: Option<f64>,
     /// The factor by which the gradients are too large.
     pub loss_scale: Option<LossScale>,
-    /// Skip the whole step on a non-finite gradient, and report the norm. Norm clipping and
+    /// Skip the whole step on a non-finite gradient. Norm clipping and
     /// loss scaling imply this. Otherwise such a gradient only leaves its own element alone.
     pub skip_non_finite: bool,
     /// Multiplies every gradient: 1/n after accumulating n batches. Default 1.
@@ -39,6 +39,9 @@ pub struct StepOptions {
     pub ema_decay: Option<f64>,
     /// Seeds stochastic rounding.
     pub seed: u32,
+    /// Keep each tensor's [norms](crate::Statistics), and report the norm of all gradients. They
+    /// come from the update itself, which reads nothing more for them.
+    pub statistics: bool,
 }
 
 impl Default for StepOptions {
@@ -54,6 +57,7 @@ impl Default for StepOptions {
             lr_scale: 1.0,
             ema_decay: None,
             seed: 0,
+            statistics: false,
         }
     }
 }
@@ -167,12 +171,6 @@ impl StepOptions {
 
     /// Checks what cannot change once an optimizer exists.
     pub(crate) fn check_change_from(&self, old: &Self) -> Checked {
-        let same_average = self.ema_decay.is_some() == old.ema_decay.is_some();
-        check::that(
-            "ema_decay",
-            same_average,
-            "cannot be switched on or off in a running optimizer",
-        )?;
         // Gradients already made with the old scale would be unscaled wrongly.
         let same_scale = self.first_loss_scale() == old.first_loss_scale()
             && self.dynamic_scale().is_some() == old.dynamic_scale().is_some();

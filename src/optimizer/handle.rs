@@ -1,18 +1,15 @@
-//! The optimizer: everything that is the same on the GPU and on the CPU.
+//! The optimizer, its step and its reports.
 
 use super::blocking::block_on;
-use super::engine::{Backend, Change, Setup};
-use crate::check;
-use crate::error::{Error, Result};
-use crate::formats::int8::BLOCK;
-use crate::model::description::{Description, Group, GroupId, TensorId};
-use crate::model::layout::Array;
-use crate::model::options::StepOptions;
-use crate::rules::table::Rule;
+use super::engine::Backend;
+use super::run::{Record, Run};
+use crate::error::Result;
+use crate::model::description::Description;
+use crate::model::group::GroupId;
+use crate::model::layout::Lot;
+use crate::model::tensor::TensorId;
+use crate::step::statistics::{Statistics, report};
 use crate::step::status::{Report, Status};
-
-/// In a list of row origins: the new row continues no old one.
-pub const FRESH_ROW: u32 = u32::MAX;
 
 /// Tensors, their state and the step that updates them.
 ///
@@ -20,51 +17,54 @@ pub const FRESH_ROW: u32 = u32::MAX;
 /// [`Reference`](crate::Reference). Calls that wait for the device have `_async` forms, which
 /// are the ones to use in a browser.
 #[derive(Debug)]
-pub struct Optimizer<B> {
-    pub(crate) setup: Setup,
+pub struct Optimizer<B: Backend> {
+    pub(crate) run: Run<B::Home>,
     pub(crate) backend: B,
 }
 
 impl<B: Backend> Optimizer<B> {
-    /// `backend` holds zeroed arrays for the checked `description`.
-    pub(crate) fn start(description: Description, backend: B) -> Result<Self> {
-        let tensors = description.tensors.len();
-        let setup = Setup {
+    /// `backend` holds nothing yet, and `description` has been checked.
+    pub(crate) fn start(mut description: Description, mut backend: B) -> Result<Self> {
+        for (id, group) in (0..).map(GroupId).zip(&mut description.groups) {
+            *group = group.map(|group| backend.adapt_group(id, group));
+        }
+        description.tensors = description.tensors.into_iter().map(B::adapt_tensor).collect();
+        backend.write_status(&Status::new(&description.options))?;
+        let run = Run {
+            records: description.tensors.iter().map(Record::new).collect(),
+            elements: description.elements(),
             description,
-            frozen: vec![false; tensors],
-            column_rates: vec![None; tensors],
             origin: None,
             half_loaded: false,
+            swapped: false,
         };
-        let mut optimizer = Self { setup, backend };
-        let Self { setup: Setup { description, .. }, backend } = &mut optimizer;
-        backend.write_status(&Status::new(&description.options))?;
-        for (id, tensor) in description.tensors() {
-            let word = description.initial_word(tensor, Array::Second);
-            if word != 0 {
-                for span in description.whole(id, Array::Second).pieces() {
-                    let range = description.byte_range(&span);
-                    let len = (range.end - range.start) as usize;
-                    backend.write(
-                        description,
-                        &span,
-                        &bytemuck::cast_slice(&vec![word; len.div_ceil(4)])[..len],
-                    )?;
-                }
-            }
-        }
+        let mut optimizer = Self { run, backend };
+        optimizer.house(0)?;
         Ok(optimizer)
+    }
+
+    /// Allocates the tensors from position `first` on, which are new.
+    pub(crate) fn house(&mut self, first: usize) -> Result<()> {
+        let positions: Vec<_> = (first..self.run.records.len()).collect();
+        self.backend.allocate(&mut self.run, Lot::Tensor, &positions)?;
+        self.backend.allocate(&mut self.run, Lot::Copies, &positions)
     }
 
     /// The groups, tensors and options as they are now.
     pub fn description(&self) -> &Description {
-        &self.setup.description
+        &self.run.description
+    }
+
+    /// The tensor called `name`.
+    pub fn find(&self, name: &str) -> Option<TensorId> {
+        self.description().find(name)
     }
 
     /// Updates every tensor that has a gradient. On a GPU this submits the work and returns,
     /// waiting only when the device is many steps behind.
     pub fn step(&mut self) -> Result<()> {
-        self.backend.step(self.setup.whole()?)
+        self.run.check_whole("step")?;
+        self.backend.step(&mut self.run)
     }
 
     /// Waits until all submitted steps are done.
@@ -85,160 +85,57 @@ impl<B: Backend> Optimizer<B> {
 
     /// [`report`](Self::report) without blocking.
     pub async fn report_async(&self) -> Result<Report> {
-        Ok(self.backend.read_status().await?.report())
-    }
-
-    /// The bytes allocated for tensors, state and tables. Borrowed memory does not count.
-    pub fn held_bytes(&self) -> u64 {
-        self.backend.held_bytes()
-    }
-
-    /// Changes a group's options from the next step on. The rule must stay the same, and keep
-    /// the same state: a momentum can change, but not to or from zero.
-    pub fn set_rule(&mut self, id: GroupId, rule: impl Into<Rule>) -> Result<()> {
-        let description = &mut self.setup.description;
-        let old = *description.group(id)?;
-        let new = Group { rule: rule.into(), ..old };
-        description.check_group(id, &new)?;
-        if (new.rule.name(), new.rule.state_names()) != (old.rule.name(), old.rule.state_names()) {
-            let problem = format!(
-                "cannot change from {} to {}",
-                old.rule.state_label(),
-                new.rule.state_label()
-            );
-            return check::that("rule", false, problem)
-                .map_err(|problem| problem.of(description.group_label(id)));
-        }
-        if new != old {
-            description.groups[id.0] = new;
-            self.backend.changed(Change::Numbers);
-        }
-        Ok(())
-    }
-
-    /// Changes a group's learning rate from the next step on.
-    pub fn set_lr(&mut self, id: GroupId, lr: f64) -> Result<()> {
-        self.set_rule(id, self.description().group(id)?.rule.with_lr(lr))
-    }
-
-    /// Changes the step options from the next step on. The average cannot be switched on or off,
-    /// and the loss scale keeps its kind and starting value.
-    ///
-    /// Another schedule takes over at the present position, and is refused if it is over by then:
-    /// call [`restart_schedule`](Self::restart_schedule) first. To know that, a change of schedule
-    /// waits for the device. A browser cannot, and so does not check.
-    pub fn set_options(&mut self, options: StepOptions) -> Result<()> {
-        let old = self.setup.description.options;
-        options
-            .check()
-            .and_then(|()| options.check_change_from(&old))
-            .map_err(|problem| problem.of("step options"))?;
-        if options.schedule != old.schedule && !cfg!(target_family = "wasm") {
-            let position = block_on(self.backend.read_status())?.schedule_steps;
-            let problem = format_args!(
-                "is already over at step {position}; call `restart_schedule` first to start it afresh"
-            );
-            check::that("schedule", !options.schedule.has_ended(position), problem)
-                .map_err(|problem| problem.of("step options"))?;
-        }
-        if options != old {
-            self.setup.description.options = options;
-            self.backend.changed(Change::Numbers);
-        }
-        let kernels = |of: StepOptions| (of.zero_grads, of.measures(), of.max_grad_value.is_some());
-        if kernels(options) != kernels(old) {
-            self.backend.changed(Change::Work);
-        }
-        Ok(())
-    }
-
-    /// Makes the next step the first of the schedule. Step counts and state go on as they were.
-    /// It waits for the device, so submit recorded steps first.
-    pub fn restart_schedule(&mut self) -> Result<()> {
-        block_on(self.restart_schedule_async())
-    }
-
-    /// [`restart_schedule`](Self::restart_schedule) without blocking.
-    pub async fn restart_schedule_async(&mut self) -> Result<()> {
         let status = self.backend.read_status().await?;
-        self.backend.write_status(&Status { schedule_steps: 0, ..status })
+        let tensors = if status.needs_counters() { self.run.records.len() } else { 0 };
+        Ok(report(&status, &self.backend.read_counters(&self.run, 0..tensors).await?))
     }
 
-    /// Leaves a tensor out of the following steps, or takes it back in. A frozen tensor keeps its
-    /// weights, state and step count, and its gradients are not read. Its average goes on, and
-    /// `zero_grads` still clears its gradients. This is also how an owned tensor goes without a gradient for one step.
-    pub fn set_frozen(&mut self, id: TensorId, frozen: bool) -> Result<()> {
-        self.description().tensor(id)?;
-        if std::mem::replace(&mut self.setup.frozen[id.0], frozen) != frozen {
-            self.backend.changed(Change::Work);
+    /// Each tensor's norms in the last submitted step, if that kept
+    /// [`statistics`](crate::StepOptions::statistics). Waits for it.
+    pub fn statistics(&self) -> Result<Statistics> {
+        block_on(self.statistics_async())
+    }
+
+    /// [`statistics`](Self::statistics) without blocking.
+    pub async fn statistics_async(&self) -> Result<Statistics> {
+        let (status, records) = (self.backend.read_status().await?, &self.run.records);
+        let counters = self.backend.read_counters(&self.run, 0..records.len()).await?;
+        Ok(Statistics::new(&status, records.iter().map(|record| record.id).zip(counters)))
+    }
+
+    /// The bytes allocated for tensors, state and tables. Borrowed memory does not count, and a
+    /// tensor has no state until it first trains.
+    pub fn held_bytes(&self) -> u64 {
+        self.backend.held_bytes(&self.run)
+    }
+
+    /// `resize_rows`, with origins from the host.
+    pub(crate) async fn resize_from_host(
+        &mut self,
+        ids: &[TensorId],
+        origins: &[u32],
+    ) -> Result<()> {
+        let resize = async |backend: &mut B, run: &mut _, new: &_, positions: &_| {
+            backend.resize(run, new, positions, origins).await
+        };
+        self.resize_with(ids, origins.len() as u64, resize).await
+    }
+
+    /// Checks a resize to that many rows, and has `resize` do it as [`Engine::resize`] does.
+    pub(crate) async fn resize_with(
+        &mut self,
+        ids: &[TensorId],
+        rows: u64,
+        resize: impl AsyncFnOnce(&mut B, &mut Run<B::Home>, &Description, &[usize]) -> Result<()>,
+    ) -> Result<()> {
+        self.run.check_unswapped("resize")?;
+        let positions = self.description().distinct_positions(ids)?;
+        let resized = self.description().resized(&positions, rows)?;
+        if !positions.is_empty() {
+            resize(&mut self.backend, &mut self.run, &resized, &positions).await?;
+            self.run.replace_description(resized);
+            self.backend.tidy(&mut self.run);
         }
         Ok(())
-    }
-
-    /// Multiplies the learning rate by one factor per column, from the next step on.
-    pub fn set_column_rates(&mut self, id: TensorId, factors: Option<&[f32]>) -> Result<()> {
-        let tensor = self.description().tensor(id)?;
-        if let Some(factors) = factors {
-            tensor.check_column_rates(factors)?;
-        }
-        if self.setup.column_rates[id.0].as_deref() != factors {
-            self.setup.column_rates[id.0] = factors.map(<[f32]>::to_vec);
-            self.backend.changed(Change::Work);
-        }
-        Ok(())
-    }
-
-    /// Limits the following steps to the rows whose flag is not zero; `None` shows all again.
-    /// The flags are copied. To use them in place, see
-    /// [`bind_mask`](crate::GpuOptimizer::bind_mask) and [`Lent::mask`](crate::Lent::mask).
-    pub fn write_mask(&mut self, id: TensorId, visible: Option<&[u32]>) -> Result<()> {
-        self.description().tensor(id)?;
-        if let Some(visible) = visible {
-            self.description().check_mask(id, visible.len() as u64)?;
-        }
-        self.backend.write_mask(id, visible)
-    }
-}
-
-impl Description {
-    /// Checks that the tensor's rows can be told apart in its state.
-    fn check_rows(&self, id: TensorId) -> Result<()> {
-        let tensor = self.tensor(id)?;
-        let row_len = tensor.row_len();
-        if self.layout(tensor)[Array::Scales].is_some() && !row_len.is_multiple_of(BLOCK as u64) {
-            return Err(tensor.invalid(format!(
-                "int8 state has blocks of {BLOCK}, which would span its rows of {row_len}; use bf16 state to mask or resize it"
-            )));
-        }
-        Ok(())
-    }
-
-    pub(crate) fn check_mask(&self, id: TensorId, flags: u64) -> Result<()> {
-        self.check_rows(id)?;
-        let tensor = &self.tensors[id.0];
-        tensor.check_len("mask flags", tensor.rows(), flags)
-    }
-
-    /// The description after giving `ids`, which have equally many rows, `rows` rows each.
-    pub(crate) fn resized(&self, ids: &[TensorId], rows: u64) -> Result<Self> {
-        let mut resized = self.clone();
-        let mut seen = vec![false; self.tensors.len()];
-        for &id in ids {
-            self.check_rows(id)?;
-            let tensor = &self.tensors[id.0];
-            tensor.check_len(
-                "rows, like the others resized with it",
-                self.tensors[ids[0].0].rows(),
-                tensor.rows(),
-            )?;
-            if std::mem::replace(&mut seen[id.0], true) {
-                return Err(Error::DuplicateTensor { tensor: tensor.name.clone() });
-            }
-            let first = resized.tensors[id.0].shape.first_mut();
-            *first.ok_or_else(|| tensor.invalid("a scalar has no rows to resize"))? =
-                rows.try_into().unwrap_or(usize::MAX);
-        }
-        resized.check()?;
-        Ok(resized)
     }
 }

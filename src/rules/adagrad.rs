@@ -1,10 +1,11 @@
 use serde::{Deserialize, Serialize};
 
-use super::declaration::{Kernel, Options, Spec, Step, Values};
+use super::declaration::{Kernel, Options, Spec, StateArray, Step, Tick, Values, padded};
 use crate::check;
 use crate::check::Checked;
 use crate::formats::format::StateFormat;
-use crate::math::number::{Float, HUGE, Number, SQUARABLE};
+use crate::math::guards::Guards;
+use crate::math::number::{HUGE, Number, SQUARABLE};
 
 /// Adagrad (Duchi et al., 2011), as `torch.optim.Adagrad`.
 ///
@@ -47,12 +48,10 @@ impl Options for Adagrad {
     type Kernel = Self;
 
     fn spec(&self) -> Spec {
-        let options = [self.lr_decay, self.weight_decay, self.eps];
+        let options = [self.weight_decay, self.eps, self.lr_decay];
         Spec {
-            initial_second: self.initial_accumulator_value,
-            // The sum never forgets, so 8-bit rounding errors would pile up without bound.
-            narrowest: StateFormat::Bf16,
-            ..Spec::new(self.lr, self.maximize, &options, [false, true, false])
+            starts: padded(&[self.initial_accumulator_value]),
+            ..Spec::new(self.lr, self.maximize, &options)
         }
     }
 
@@ -75,17 +74,31 @@ impl Options for Adagrad {
 }
 
 impl Kernel for Adagrad {
+    const NAME: &str = "adagrad";
     const SHADER: &str = include_str!("../../shaders/rules/adagrad.wgsl");
-    const STATE: [Option<&str>; 3] = [None, Some("sum"), None];
+    const STATE: &[StateArray] = &[
+        // The sum never forgets, so 8-bit rounding errors would pile up without bound.
+        StateArray::non_negative("sum").narrowest(StateFormat::Bf16),
+    ];
+
+    fn prepare(options: [f64; 8], tick: Tick, _: &mut [f64; 2]) -> [f64; 4] {
+        let [_, _, lr_decay, ..] = options;
+        padded(&[tick.lr / (1.0 + (tick.count - 1.0) * lr_decay)])
+    }
 
     #[inline(always)]
-    fn apply<N: Number>(step: &Step<N::Scalar>, lr: N, grad: N, mut x: Values<N>) -> Values<N> {
-        let [lr_decay, weight_decay, eps, ..] = step.options;
-        let grad = step.guards.within(grad.add_scaled(x.weight, weight_decay), SQUARABLE);
-        x.second = step.guards.within(x.second.add_product(grad, grad), HUGE);
-        let one = N::Scalar::of(1.0);
-        let decay = one / (one + (N::Scalar::of(step.count.into()) - one) * lr_decay);
-        x.weight = x.weight - step.guards.ratio(lr.times(decay) * grad, x.second.root().plus(eps));
+    fn apply<N: Number>(
+        step: &Step<N::Scalar>,
+        guards: &mut Guards<N>,
+        column: N,
+        grad: N,
+        mut x: Values<N>,
+    ) -> Values<N> {
+        let ([weight_decay, eps, ..], [rate, ..]) = (step.options, step.scalars);
+        let [sum, ..] = &mut x.state;
+        let grad = guards.within(grad.add_scaled(x.weight, weight_decay), SQUARABLE);
+        *sum = guards.within(sum.add_product(grad, grad), HUGE);
+        x.weight = x.weight - guards.ratio(column.times(rate) * grad, sum.root().plus(eps));
         x
     }
 }

@@ -1,9 +1,10 @@
 use serde::{Deserialize, Serialize};
 
-use super::declaration::{Kernel, Options, Spec, Step, Values};
+use super::declaration::{Kernel, Options, Spec, StateArray, Step, Tick, Values, log_beta, padded};
 use crate::check;
 use crate::check::Checked;
 use crate::formats::format::StateFormat;
+use crate::math::guards::Guards;
 use crate::math::number::{Number, SQUARABLE, blend};
 
 /// Adam (Kingma and Ba, 2015), as `torch.optim.Adam`.
@@ -102,14 +103,16 @@ impl Options for Adam {
     fn spec(&self) -> Spec {
         let (beta1, beta2) = self.betas;
         let decoupled = if self.decoupled_weight_decay { self.weight_decay } else { 0.0 };
-        let options =
-            [1.0 - beta1, 1.0 - beta2, self.eps, self.weight_decay - decoupled, decoupled];
-        Spec {
-            betas: [beta1, beta2],
-            // A running maximum would keep the largest rounding error of 8-bit state for ever.
-            narrowest: if self.amsgrad { StateFormat::Bf16 } else { StateFormat::Int8 },
-            ..Spec::new(self.lr, self.maximize, &options, [true, true, self.amsgrad])
-        }
+        let options = [
+            1.0 - beta1,
+            1.0 - beta2,
+            self.weight_decay - decoupled,
+            decoupled,
+            self.eps,
+            log_beta(beta1),
+            log_beta(beta2),
+        ];
+        Spec { keeps: [true, true, self.amsgrad], ..Spec::new(self.lr, self.maximize, &options) }
     }
 
     fn check(&self) -> Checked {
@@ -124,25 +127,47 @@ impl Options for Adam {
 }
 
 impl Kernel for Adam {
+    const NAME: &str = "adam";
     const SHADER: &str = include_str!("../../shaders/rules/adam.wgsl");
-    const STATE: [Option<&str>; 3] = [Some("exp_avg"), Some("exp_avg_sq"), Some("max_exp_avg_sq")];
+    const STATE: &[StateArray] = &[
+        StateArray::signed("exp_avg"),
+        StateArray::non_negative("exp_avg_sq"),
+        // A running maximum would keep the largest rounding error of 8-bit state for ever.
+        StateArray::non_negative("max_exp_avg_sq").optional().narrowest(StateFormat::Bf16).in_f32(),
+    ];
+
+    fn prepare(options: [f64; 8], tick: Tick, _: &mut [f64; 2]) -> [f64; 4] {
+        let [_, _, _, decoupled_decay, eps, log_beta1, log_beta2, _] = options;
+        // The corrections move onto the constants, off the path through the root.
+        let root2 = tick.correction(log_beta2).sqrt();
+        padded(&[
+            tick.lr * root2 / tick.correction(log_beta1),
+            eps * root2,
+            tick.lr * decoupled_decay,
+        ])
+    }
 
     #[inline(always)]
-    fn apply<N: Number>(step: &Step<N::Scalar>, lr: N, grad: N, mut x: Values<N>) -> Values<N> {
-        let [share1, share2, eps, coupled_decay, decoupled_decay, ..] = step.options;
-        let grad = step.guards.within(grad.add_scaled(x.weight, coupled_decay), SQUARABLE);
-        x.first = blend(x.first, grad, share1);
-        x.second = blend(x.second, grad * grad, share2);
-        let mut square = x.second;
-        if step.has_third {
-            x.third = x.third.at_least(x.second);
-            square = x.third;
+    fn apply<N: Number>(
+        step: &Step<N::Scalar>,
+        guards: &mut Guards<N>,
+        column: N,
+        grad: N,
+        mut x: Values<N>,
+    ) -> Values<N> {
+        let ([share1, share2, coupled_decay, ..], [rate, eps, decay, _]) =
+            (step.options, step.scalars);
+        let [exp_avg, exp_avg_sq, max_exp_avg_sq] = &mut x.state;
+        let grad = guards.within(grad.add_scaled(x.weight, coupled_decay), SQUARABLE);
+        *exp_avg = blend(*exp_avg, grad, share1);
+        *exp_avg_sq = blend(*exp_avg_sq, grad * grad, share2);
+        let mut square = *exp_avg_sq;
+        if step.keeps[2] {
+            *max_exp_avg_sq = max_exp_avg_sq.at_least(square);
+            square = *max_exp_avg_sq;
         }
-        // The corrections move onto the constants, off the path through the root.
-        let root2 = step.correction[1].root();
-        let rate = lr.times(root2 / step.correction[0]);
-        let change = step.guards.ratio(rate * x.first, square.root().plus(eps * root2));
-        x.weight = x.weight.add_product(x.weight, lr.times(-decoupled_decay)) - change;
+        let change = guards.ratio(column.times(rate) * *exp_avg, square.root().plus(eps));
+        x.weight = x.weight.add_product(x.weight, column.times(-decay)) - change;
         x
     }
 }

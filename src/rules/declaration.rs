@@ -1,39 +1,118 @@
-//! What a rule declares, and what the backends give it.
+//! What a rule declares, and what the backends give it. Memory layouts, bindings, checkpoints and
+//! tests all follow from the declaration.
+
+use std::hash::{Hash, Hasher};
 
 use crate::check::Checked;
 use crate::formats::format::StateFormat;
 use crate::formats::int8::SignedCode;
 use crate::math::guards::Guards;
-use crate::math::number::{Float, Number};
+use crate::math::number::Number;
 
-/// One element: its weight and up to three values of state, in the order of
-/// [`Rule::state_names`].
+/// The most options that a rule's kernel takes.
+pub(crate) const MAX_OPTIONS: usize = 8;
+/// The most numbers that a rule derives for one step of one tensor.
+pub(crate) const MAX_SCALARS: usize = 4;
+/// The most arrays of state, not counting those of [`Extent::Tensor`].
+pub(crate) const MAX_ARRAYS: usize = 3;
+/// The most values of state with [`Extent::Tensor`].
+pub(crate) const MAX_RUNNING: usize = 2;
+
+/// What an array of state has one value for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Extent {
+    Element,
+    /// A running scalar, which [`Kernel::prepare`] updates. These are declared last.
+    Tensor,
+}
+
+/// One array of a rule's state.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct StateArray {
+    /// PyTorch's name. It is also the array's name in the shader and in checkpoints.
+    pub name: &'static str,
+    pub extent: Extent,
+    pub signed: bool,
+    /// Whether some options do without it.
+    pub optional: bool,
+    /// The narrowest state format that a group may have while it keeps this array. 8-bit state
+    /// codes the first array, which is signed, and its mean square in the second, if there is one.
+    pub narrowest: StateFormat,
+    /// Whether it is stored in f32 whatever the group's state format is. Only the last may be.
+    pub stays_f32: bool,
+}
+
+impl StateArray {
+    pub const fn signed(name: &'static str) -> Self {
+        let (extent, narrowest) = (Extent::Element, StateFormat::Int8);
+        Self { name, extent, signed: true, optional: false, narrowest, stays_f32: false }
+    }
+
+    pub const fn non_negative(name: &'static str) -> Self {
+        Self { signed: false, ..Self::signed(name) }
+    }
+
+    pub const fn optional(self) -> Self {
+        Self { optional: true, ..self }
+    }
+
+    pub const fn narrowest(self, narrowest: StateFormat) -> Self {
+        Self { narrowest, ..self }
+    }
+
+    pub const fn one_per(self, extent: Extent) -> Self {
+        Self { extent, ..self }
+    }
+
+    pub const fn in_f32(self) -> Self {
+        Self { stays_f32: true, ..self }
+    }
+}
+
+/// One element, or a vector of them: its weight, and its state in the order of [`Kernel::STATE`].
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub struct Values<T> {
-    /// The weight.
-    pub weight: T,
-    /// Signed state, such as a momentum.
-    pub first: T,
-    /// State that is never negative, such as a mean of squares.
-    pub second: T,
-    /// Further state, always kept in full precision.
-    pub third: T,
+pub(crate) struct Values<N> {
+    pub weight: N,
+    pub state: [N; MAX_ARRAYS],
+}
+
+/// Where a tensor stands in the step that is being prepared.
+#[derive(Clone, Copy)]
+pub(crate) struct Tick {
+    /// Counts this step, so it starts at 1.
+    pub count: f64,
+    /// The tensor's rate, with the schedule applied.
+    pub lr: f64,
+}
+
+impl Tick {
+    /// The bias correction 1 − β^count, from [`log_beta`].
+    pub fn correction(self, log_beta: f64) -> f64 {
+        -(self.count * log_beta).exp_m1()
+    }
+}
+
+/// How a decay rate reaches [`Tick::correction`]. WGSL's `pow` and `log` are too loose for a β near
+/// 1, so the host takes the logarithm. The floor keeps that of zero finite.
+pub(crate) fn log_beta(beta: f64) -> f64 {
+    beta.ln().max(-80.0)
 }
 
 /// What a rule knows about the tensor's current step.
 #[derive(Clone, Copy)]
 pub(crate) struct Step<T> {
-    /// Counts this step, so it starts at 1.
-    pub count: u32,
-    /// 1 − β^count for [`Spec::betas`].
-    pub correction: [T; 2],
-    pub options: [T; OPTION_COUNT],
-    pub has_first: bool,
-    pub has_third: bool,
-    pub guards: Guards,
+    pub options: [T; MAX_OPTIONS],
+    /// What [`Kernel::prepare`] gave.
+    pub scalars: [T; MAX_SCALARS],
+    pub keeps: [bool; MAX_ARRAYS],
 }
 
-pub(crate) const OPTION_COUNT: usize = 8;
+/// Fills an array up with zeros.
+pub(crate) fn padded<const N: usize>(given: &[f64]) -> [f64; N] {
+    let mut all = [0.0; N];
+    all[..given.len()].copy_from_slice(given);
+    all
+}
 
 /// A rule's options as the kernels want them.
 #[derive(Clone, Copy, Debug)]
@@ -41,64 +120,100 @@ pub(crate) struct Spec {
     pub lr: f64,
     pub maximize: bool,
     /// The fields of the shader's `Options`, in order.
-    pub options: [f64; OPTION_COUNT],
-    /// How many of them there are.
-    pub option_count: usize,
-    /// The decay rates that need a bias correction.
-    pub betas: [f64; 2],
-    /// Which of [`Kernel::STATE`] these options need.
-    pub keeps: [bool; 3],
-    pub initial_second: f64,
-    /// The narrowest state format that is safe with these options.
-    pub narrowest: StateFormat,
-    /// Whether the step is a sign, which rounding can flip.
-    pub takes_sign: bool,
+    pub options: [f64; MAX_OPTIONS],
+    /// Whether these options keep each optional array of [`Kernel::STATE`].
+    pub keeps: [bool; MAX_ARRAYS],
+    /// Where each entry of [`Kernel::STATE`] starts.
+    pub starts: [f64; MAX_ARRAYS + MAX_RUNNING],
 }
 
 impl Spec {
-    pub fn new(lr: f64, maximize: bool, given: &[f64], keeps: [bool; 3]) -> Self {
-        let mut options = [0.0; OPTION_COUNT];
-        options[..given.len()].copy_from_slice(given);
-        let narrowest = StateFormat::Int8;
-        Self {
-            lr,
-            maximize,
-            options,
-            option_count: given.len(),
-            betas: [0.0; 2],
-            keeps,
-            initial_second: 0.0,
-            narrowest,
-            takes_sign: false,
-        }
-    }
-
-    pub fn step<T: Float>(&self, count: u32) -> Step<T> {
-        let correct = |beta: f64| T::of(-(f64::from(count.max(1)) * beta.ln()).exp_m1());
-        Step {
-            count,
-            correction: self.betas.map(correct),
-            options: self.options.map(T::of),
-            has_first: self.keeps[0],
-            has_third: self.keeps[2],
-            guards: Guards::On,
-        }
+    /// With all of the state kept, and starting at zero.
+    pub fn new(lr: f64, maximize: bool, options: &[f64]) -> Self {
+        Self { lr, maximize, options: padded(options), keeps: [true; _], starts: [0.0; _] }
     }
 }
 
-/// The maths of a rule.
+/// The maths of a rule. Its shader has the same two functions, as `prepare_rule` and `apply_rule`.
 pub(crate) trait Kernel {
+    const NAME: &str;
     const SHADER: &str;
-    /// PyTorch's names for the first, second and third state, where the rule can have them.
-    const STATE: [Option<&str>; 3];
-    /// Whether some options do without the first.
-    const OPTIONAL_FIRST: bool = false;
-    /// How 8-bit state codes the first.
-    const SIGNED_CODE: SignedCode = SignedCode::Fine;
+    const STATE: &[StateArray];
+    /// Whether the step is the sign of its state, which rounding can flip.
+    const TAKES_SIGN: bool = false;
 
-    /// With the guards off, a gradient that is not finite, and any value that a guard would have
-    /// changed, must make one of the results NaN or larger than 1e10.
-    fn apply<N: Number>(step: &Step<N::Scalar>, lr: N, grad: N, old: Values<N>) -> Values<N>;
+    /// Computes what depends only on the tensor's step, once for all its elements. This gives the
+    /// fields of the shader's `Scalars`, and moves the running scalars on.
+    fn prepare(
+        options: [f64; MAX_OPTIONS],
+        tick: Tick,
+        running: &mut [f64; MAX_RUNNING],
+    ) -> [f64; MAX_SCALARS];
+
+    /// Updates an element. `column` is its column's factor on the rate. Given finite values, it
+    /// must give finite state and a weight that is not NaN, which is what `guards` are for.
+    fn apply<N: Number>(
+        step: &Step<N::Scalar>,
+        guards: &mut Guards<N>,
+        column: N,
+        grad: N,
+        old: Values<N>,
+    ) -> Values<N>;
+}
+
+type Prepare = fn([f64; MAX_OPTIONS], Tick, &mut [f64; MAX_RUNNING]) -> [f64; MAX_SCALARS];
+
+/// A [`Kernel`]'s declaration, as a value.
+#[derive(Debug)]
+pub(crate) struct Declaration {
+    pub name: &'static str,
+    pub shader: &'static str,
+    pub state: &'static [StateArray],
+    pub takes_sign: bool,
+    pub prepare: Prepare,
+}
+
+impl Declaration {
+    pub const fn of<K: Kernel>() -> Self {
+        let (name, shader, state, takes_sign) = (K::NAME, K::SHADER, K::STATE, K::TAKES_SIGN);
+        Self { name, shader, state, takes_sign, prepare: K::prepare }
+    }
+
+    /// The state besides the running scalars.
+    pub const fn arrays(&self) -> &'static [StateArray] {
+        let mut arrays = self.state;
+        while let [rest @ .., StateArray { extent: Extent::Tensor, .. }] = arrays {
+            arrays = rest;
+        }
+        arrays
+    }
+
+    pub const fn array(&self, slot: usize) -> Option<&'static StateArray> {
+        if slot < self.arrays().len() { Some(&self.state[slot]) } else { None }
+    }
+
+    pub fn running(&self) -> &'static [StateArray] {
+        &self.state[self.arrays().len()..]
+    }
+
+    #[inline(always)]
+    pub const fn signed_code(&self) -> SignedCode {
+        if self.takes_sign { SignedCode::Wide } else { SignedCode::Fine }
+    }
+}
+
+impl PartialEq for Declaration {
+    fn eq(&self, other: &Self) -> bool {
+        self.name == other.name
+    }
+}
+
+impl Eq for Declaration {}
+
+impl Hash for Declaration {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        self.name.hash(state);
+    }
 }
 
 /// The options of a rule.

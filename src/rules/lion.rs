@@ -1,9 +1,9 @@
 use serde::{Deserialize, Serialize};
 
-use super::declaration::{Kernel, Options, Spec, Step, Values};
+use super::declaration::{Kernel, Options, Spec, StateArray, Step, Tick, Values, padded};
 use crate::check;
 use crate::check::Checked;
-use crate::formats::int8::SignedCode;
+use crate::math::guards::Guards;
 use crate::math::number::{HUGE, Number, blend};
 
 /// Lion (Chen et al., 2023). Every step has the full length `lr`, so it wants a smaller rate
@@ -37,10 +37,7 @@ impl Options for Lion {
 
     fn spec(&self) -> Spec {
         let options = [1.0 - self.betas.0, 1.0 - self.betas.1, self.weight_decay];
-        Spec {
-            takes_sign: true,
-            ..Spec::new(self.lr, self.maximize, &options, [true, false, false])
-        }
+        Spec::new(self.lr, self.maximize, &options)
     }
 
     fn check(&self) -> Checked {
@@ -54,19 +51,29 @@ impl Options for Lion {
 }
 
 impl Kernel for Lion {
+    const NAME: &str = "lion";
     const SHADER: &str = include_str!("../../shaders/rules/lion.wgsl");
-    const STATE: [Option<&str>; 3] = [Some("exp_avg"), None, None];
-    const SIGNED_CODE: SignedCode = SignedCode::Wide;
+    const STATE: &[StateArray] = &[StateArray::signed("exp_avg")];
+    const TAKES_SIGN: bool = true;
+
+    fn prepare(_: [f64; 8], tick: Tick, _: &mut [f64; 2]) -> [f64; 4] {
+        padded(&[tick.lr])
+    }
 
     #[inline(always)]
-    fn apply<N: Number>(step: &Step<N::Scalar>, lr: N, grad: N, mut x: Values<N>) -> Values<N> {
-        let [share1, share2, weight_decay, ..] = step.options;
-        let (lead, zero, one) =
-            (blend(x.first, grad, share1), grad.constant(0.0), grad.constant(1.0));
-        let direction = one.only_if_less(zero, lead) - one.only_if_less(lead, zero);
-        x.first = blend(x.first, grad, share2);
-        let direction = step.guards.within(direction.add_scaled(x.weight, weight_decay), HUGE);
-        x.weight = x.weight.add_product(-lr, direction);
+    fn apply<N: Number>(
+        step: &Step<N::Scalar>,
+        guards: &mut Guards<N>,
+        column: N,
+        grad: N,
+        mut x: Values<N>,
+    ) -> Values<N> {
+        let ([share1, share2, weight_decay, ..], [lr, ..]) = (step.options, step.scalars);
+        let [exp_avg, ..] = &mut x.state;
+        let direction = blend(*exp_avg, grad, share1).sign();
+        *exp_avg = blend(*exp_avg, grad, share2);
+        let direction = guards.within(direction.add_scaled(x.weight, weight_decay), HUGE);
+        x.weight = x.weight.add_product(column.times(-lr), direction);
         x
     }
 }

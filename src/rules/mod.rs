@@ -6,6 +6,9 @@ pub(crate) mod adam;
 pub(crate) mod declaration;
 pub(crate) mod lion;
 pub(crate) mod momentum;
+pub(crate) mod nadam;
 pub(crate) mod rmsprop;
 pub(crate) mod sgd;
 pub(crate) mod table;
+#[cfg(test)]
+mod tests;

@@ -1,12 +1,13 @@
 use serde::{Deserialize, Serialize};
 
-use super::declaration::{Kernel, Options, Spec, Step, Values};
+use super::declaration::{Kernel, Options, Spec, StateArray, Step, Tick, Values, padded};
 use crate::check;
 use crate::check::Checked;
+use crate::math::guards::Guards;
 use crate::math::number::{Number, blend};
 
 /// Momentum in its averaged form. For PyTorch's form, which sums gradients and so takes steps
-/// 1/(1 − β) times as long, use [`Sgd`](super::Sgd).
+/// 1/(1 − β) times as long, use [`Sgd`](crate::Sgd).
 ///
 /// ```text
 /// b ← beta·b + (1 − beta)·g      (from zero)
@@ -33,7 +34,7 @@ impl Options for Momentum {
     type Kernel = Self;
 
     fn spec(&self) -> Spec {
-        Spec::new(self.lr, self.maximize, &[1.0 - self.beta], [true, false, false])
+        Spec::new(self.lr, self.maximize, &[1.0 - self.beta])
     }
 
     fn check(&self) -> Checked {
@@ -46,14 +47,26 @@ impl Options for Momentum {
 }
 
 impl Kernel for Momentum {
+    const NAME: &str = "momentum";
     const SHADER: &str = include_str!("../../shaders/rules/momentum.wgsl");
-    const STATE: [Option<&str>; 3] = [Some("momentum_buffer"), None, None];
+    const STATE: &[StateArray] = &[StateArray::signed("momentum_buffer")];
+
+    fn prepare(_: [f64; 8], tick: Tick, _: &mut [f64; 2]) -> [f64; 4] {
+        padded(&[tick.lr])
+    }
 
     #[inline(always)]
-    fn apply<N: Number>(step: &Step<N::Scalar>, lr: N, grad: N, mut x: Values<N>) -> Values<N> {
-        let [share, ..] = step.options;
-        x.first = blend(x.first, grad, share);
-        x.weight = x.weight.add_product(-lr, x.first);
+    fn apply<N: Number>(
+        step: &Step<N::Scalar>,
+        _: &mut Guards<N>,
+        column: N,
+        grad: N,
+        mut x: Values<N>,
+    ) -> Values<N> {
+        let ([share, ..], [lr, ..]) = (step.options, step.scalars);
+        let [momentum_buffer, ..] = &mut x.state;
+        *momentum_buffer = blend(*momentum_buffer, grad, share);
+        x.weight = x.weight.add_product(column.times(-lr), *momentum_buffer);
         x
     }
 }

@@ -1,9 +1,10 @@
 use serde::{Deserialize, Serialize};
 
-use super::declaration::{Kernel, Options, Spec, Step, Values};
+use super::declaration::{Kernel, Options, Spec, StateArray, Step, Tick, Values, padded};
 use crate::check;
 use crate::check::Checked;
 use crate::formats::format::StateFormat;
+use crate::math::guards::Guards;
 use crate::math::number::{HUGE, Number, SQUARABLE, blend};
 
 /// RMSprop (Tieleman and Hinton, 2012), as `torch.optim.RMSprop`.
@@ -56,15 +57,8 @@ impl Options for RmsProp {
     fn spec(&self) -> Spec {
         let options = [1.0 - self.alpha, self.eps, self.weight_decay, self.momentum];
         Spec {
-            // A fresh gradient is divided by the rounded root, which no 8-bit ratio bounds.
-            // Centering subtracts two close numbers, which a rounded `v` would turn into noise.
-            narrowest: if self.centered { StateFormat::F32 } else { StateFormat::Bf16 },
-            ..Spec::new(
-                self.lr,
-                self.maximize,
-                &options,
-                [self.momentum != 0.0, true, self.centered],
-            )
+            keeps: [self.momentum != 0.0, true, self.centered],
+            ..Spec::new(self.lr, self.maximize, &options)
         }
     }
 
@@ -82,27 +76,44 @@ impl Options for RmsProp {
 }
 
 impl Kernel for RmsProp {
+    const NAME: &str = "rmsprop";
     const SHADER: &str = include_str!("../../shaders/rules/rmsprop.wgsl");
-    const STATE: [Option<&str>; 3] =
-        [Some("momentum_buffer"), Some("square_avg"), Some("grad_avg")];
-    const OPTIONAL_FIRST: bool = true;
+    const STATE: &[StateArray] = &[
+        StateArray::signed("momentum_buffer").optional(),
+        // A fresh gradient is divided by the rounded root, which no 8-bit ratio bounds.
+        StateArray::non_negative("square_avg").narrowest(StateFormat::Bf16),
+        // Centering subtracts two close numbers, which rounding would turn into noise.
+        StateArray::signed("grad_avg").optional().narrowest(StateFormat::F32).in_f32(),
+    ];
+
+    fn prepare(_: [f64; 8], tick: Tick, _: &mut [f64; 2]) -> [f64; 4] {
+        padded(&[tick.lr])
+    }
 
     #[inline(always)]
-    fn apply<N: Number>(step: &Step<N::Scalar>, lr: N, grad: N, mut x: Values<N>) -> Values<N> {
-        let [share, eps, weight_decay, momentum, ..] = step.options;
-        let grad = step.guards.within(grad.add_scaled(x.weight, weight_decay), SQUARABLE);
-        x.second = blend(x.second, grad * grad, share);
-        let mut variance = x.second;
-        if step.has_third {
-            x.third = blend(x.third, grad, share);
-            variance = (variance - x.third * x.third).at_least(grad.constant(0.0));
+    fn apply<N: Number>(
+        step: &Step<N::Scalar>,
+        guards: &mut Guards<N>,
+        column: N,
+        grad: N,
+        mut x: Values<N>,
+    ) -> Values<N> {
+        let ([share, eps, weight_decay, momentum, ..], [lr, ..]) = (step.options, step.scalars);
+        let [momentum_buffer, square_avg, grad_avg] = &mut x.state;
+        let grad = guards.within(grad.add_scaled(x.weight, weight_decay), SQUARABLE);
+        *square_avg = blend(*square_avg, grad * grad, share);
+        let mut variance = *square_avg;
+        if step.keeps[2] {
+            *grad_avg = blend(*grad_avg, grad, share);
+            variance = (variance - *grad_avg * *grad_avg).at_least(grad.constant(0.0));
         }
-        let mut direction = step.guards.ratio(grad, variance.root().plus(eps));
-        if step.has_first {
-            x.first = step.guards.within(direction.add_scaled(x.first, momentum), HUGE);
-            direction = x.first;
+        let mut direction = guards.ratio(grad, variance.root().plus(eps));
+        if step.keeps[0] {
+            *momentum_buffer =
+                guards.within(direction.add_scaled(*momentum_buffer, momentum), HUGE);
+            direction = *momentum_buffer;
         }
-        x.weight = x.weight.add_product(-lr, direction);
+        x.weight = x.weight.add_product(column.times(-lr), direction);
         x
     }
 }

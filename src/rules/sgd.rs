@@ -1,9 +1,10 @@
 use serde::{Deserialize, Serialize};
 
-use super::declaration::{Kernel, Options, Spec, Step, Values};
+use super::declaration::{Kernel, Options, Spec, StateArray, Step, Tick, Values, padded};
 use crate::check;
 use crate::check::Checked;
-use crate::math::number::{Float, HUGE, Number};
+use crate::math::guards::Guards;
+use crate::math::number::{HUGE, Number};
 
 /// Stochastic gradient descent, as `torch.optim.SGD`.
 ///
@@ -50,7 +51,7 @@ impl Options for Sgd {
     fn spec(&self) -> Spec {
         let options =
             [self.momentum, 1.0 - self.dampening, self.weight_decay, self.nesterov.into()];
-        Spec::new(self.lr, self.maximize, &options, [self.momentum != 0.0, false, false])
+        Spec { keeps: [self.momentum != 0.0; _], ..Spec::new(self.lr, self.maximize, &options) }
     }
 
     fn check(&self) -> Checked {
@@ -72,24 +73,37 @@ impl Options for Sgd {
 }
 
 impl Kernel for Sgd {
+    const NAME: &str = "sgd";
     const SHADER: &str = include_str!("../../shaders/rules/sgd.wgsl");
-    const STATE: [Option<&str>; 3] = [Some("momentum_buffer"), None, None];
-    const OPTIONAL_FIRST: bool = true;
+    const STATE: &[StateArray] = &[StateArray::signed("momentum_buffer").optional()];
+
+    fn prepare(options: [f64; 8], tick: Tick, _: &mut [f64; 2]) -> [f64; 4] {
+        let [_, undamped, ..] = options;
+        padded(&[tick.lr, if tick.count == 1.0 { 1.0 } else { undamped }])
+    }
 
     #[inline(always)]
-    fn apply<N: Number>(step: &Step<N::Scalar>, lr: N, grad: N, mut x: Values<N>) -> Values<N> {
-        let [momentum, undamped, weight_decay, nesterov, ..] = step.options;
-        let grad = step.guards.within(grad.add_scaled(x.weight, weight_decay), HUGE);
+    fn apply<N: Number>(
+        step: &Step<N::Scalar>,
+        guards: &mut Guards<N>,
+        column: N,
+        grad: N,
+        mut x: Values<N>,
+    ) -> Values<N> {
+        let ([momentum, _, weight_decay, nesterov, ..], [lr, share, ..]) =
+            (step.options, step.scalars);
+        let [momentum_buffer, ..] = &mut x.state;
+        let grad = guards.within(grad.add_scaled(x.weight, weight_decay), HUGE);
         let mut direction = grad;
-        if step.has_first {
-            let share = if step.count == 1 { N::Scalar::of(1.0) } else { undamped };
-            x.first = step.guards.within(grad.times(share).add_scaled(x.first, momentum), HUGE);
-            direction = x.first;
-            if nesterov != N::Scalar::of(0.0) {
-                direction = step.guards.within(grad.add_scaled(x.first, momentum), HUGE);
+        if step.keeps[0] {
+            *momentum_buffer =
+                guards.within(grad.times(share).add_scaled(*momentum_buffer, momentum), HUGE);
+            direction = *momentum_buffer;
+            if nesterov != N::scalar(0.0) {
+                direction = guards.within(grad.add_scaled(direction, momentum), HUGE);
             }
         }
-        x.weight = x.weight.add_product(-lr, direction);
+        x.weight = x.weight.add_product(column.times(-lr), direction);
         x
     }
 }

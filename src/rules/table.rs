@@ -2,11 +2,11 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::declaration::{ForKernel, Kernel, Options, Spec, Step, Values};
+use super::declaration::{
+    Declaration, ForKernel, MAX_ARRAYS, MAX_RUNNING, Options, Spec, StateArray,
+};
 use crate::check::Checked;
 use crate::formats::format::StateFormat;
-use crate::formats::int8::SignedCode;
-use crate::math::number::Float;
 
 macro_rules! rules {
     ($($name:literal => $module:ident::$options:ident,)*) => {
@@ -72,16 +72,9 @@ macro_rules! rules {
                 }
             }
 
-            pub(crate) fn signed_code(&self) -> SignedCode {
-                match self { $(Self::$options(_) => <$options as Options>::Kernel::SIGNED_CODE,)* }
-            }
-
-            pub(crate) fn source(&self) -> (&'static str, [Option<&'static str>; 3]) {
+            pub(crate) fn declaration(&self) -> &'static Declaration {
                 match self {
-                    $(Self::$options(_) => {
-                        type Maths = <$options as Options>::Kernel;
-                        (Maths::SHADER, Maths::STATE)
-                    })*
+                    $(Self::$options(_) => &const { Declaration::of::<<$options as Options>::Kernel>() },)*
                 }
             }
         }
@@ -93,6 +86,7 @@ rules! {
     "momentum" => momentum::Momentum,
     "adam" => adam::Adam,
     "adamw" => adam::AdamW,
+    "nadam" => nadam::NAdam,
     "rmsprop" => rmsprop::RmsProp,
     "adagrad" => adagrad::Adagrad,
     "lion" => lion::Lion,
@@ -109,43 +103,39 @@ impl Rule {
         self.spec().lr
     }
 
-    /// PyTorch's names for the first, second and third state, where these options keep them.
-    pub fn state_names(&self) -> [Option<&'static str>; 3] {
-        let (names, keeps) = (self.source().1, self.spec().keeps);
-        std::array::from_fn(|slot| names[slot].filter(|_| keeps[slot]))
+    /// Each declared array that these options keep, at its place in the declaration.
+    pub(crate) fn arrays(&self) -> [Option<&'static StateArray>; MAX_ARRAYS] {
+        let (declared, keeps) = (self.declaration().arrays(), self.spec().keeps);
+        std::array::from_fn(|slot| {
+            declared.get(slot).filter(|array| keeps[slot] || !array.optional)
+        })
+    }
+
+    /// Where the running scalars start.
+    pub(crate) fn running_starts(&self) -> [f32; MAX_RUNNING] {
+        let (starts, first) = (self.spec().starts, self.declaration().arrays().len());
+        std::array::from_fn(|index| starts[first + index] as f32)
+    }
+
+    /// PyTorch's names for the state that these options keep, besides the step count.
+    pub fn state_names(&self) -> Vec<&'static str> {
+        let kept = self.arrays().into_iter().flatten().chain(self.declaration().running());
+        kept.map(|array| array.name).collect()
     }
 
     /// The rule's name and its arrays. Rules with equal labels can take over each other's state.
     pub(crate) fn state_label(&self) -> String {
-        let names: Vec<_> = self.state_names().into_iter().flatten().collect();
-        format!("{} with state {names:?}", self.name())
+        format!("{} with state {:?}", self.name(), self.state_names())
+    }
+
+    /// The narrowest state format that is safe with these options.
+    pub(crate) fn narrowest(&self) -> StateFormat {
+        let kept = self.arrays().into_iter().flatten();
+        kept.map(|array| array.narrowest).min().unwrap_or(StateFormat::Int8)
     }
 
     /// Whether these options can keep their state in `format`.
     pub fn supports(&self, format: StateFormat) -> bool {
-        format <= self.spec().narrowest
-    }
-
-    /// Applies the rule to one element in its step number `count`, which starts at 1.
-    ///
-    /// ```
-    /// use fusestep::{Rule, Sgd, Values};
-    ///
-    /// let rule = Rule::from(Sgd { lr: 0.5, ..Sgd::default() });
-    /// let start = Values { weight: 3.0_f64, ..Values::default() };
-    /// assert_eq!(rule.apply(1, 2.0, start).weight, 2.0);
-    /// ```
-    pub fn apply<T: Float>(&self, count: u32, grad: T, old: Values<T>) -> Values<T> {
-        struct Apply<T>(Step<T>, T, T, Values<T>);
-        impl<T: Float> ForKernel for Apply<T> {
-            type Output = Values<T>;
-
-            fn call<K: Kernel>(self) -> Values<T> {
-                K::apply(&self.0, self.1, self.2, self.3)
-            }
-        }
-        let spec = self.spec();
-        let grad = if spec.maximize { -grad } else { grad };
-        self.for_kernel(Apply(spec.step(count), T::of(spec.lr), grad, old))
+        format <= self.narrowest()
     }
 }

@@ -5,9 +5,10 @@ use bytemuck::{Pod, Zeroable};
 use super::totals::Totals;
 use crate::model::options::{MAX_LOSS_SCALE, MIN_LOSS_SCALE, StepOptions};
 
-const UNCHECKED: u32 = 0;
-const CHECKED: u32 = 1;
-const SKIPPED: u32 = 2;
+/// How a step ended: applied without measuring, applied after measuring, or skipped.
+pub(crate) const UNCHECKED: u32 = 0;
+pub(crate) const CHECKED: u32 = 1;
+pub(crate) const SKIPPED: u32 = 2;
 
 /// What the optimizer remembers besides its tensors, laid out as on the device.
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
@@ -27,6 +28,10 @@ pub struct Status {
     pub lr: f32,
     /// Steps applied since the schedule last started.
     pub schedule_steps: u32,
+    /// The last step's limit on the norm, or zero.
+    pub max_grad_norm: f32,
+    /// One if the last step had statistics on.
+    pub statistics: u32,
 }
 
 pub(crate) struct Decision {
@@ -41,6 +46,10 @@ pub(crate) fn saturate(count: u64) -> u32 {
     count.try_into().unwrap_or(u32::MAX)
 }
 
+fn clip_factor(max_norm: Option<f64>, norm: f64) -> f64 {
+    max_norm.map_or(1.0, |max| (max / (norm + 1e-6)).min(1.0))
+}
+
 impl Status {
     pub(crate) fn new(options: &StepOptions) -> Self {
         Self { loss_scale: options.first_loss_scale() as f32, ..Self::zeroed() }
@@ -51,9 +60,7 @@ impl Status {
         let skip = totals.non_finite != 0;
         let unscale = options.grad_scale / f64::from(self.loss_scale);
         let root = totals.squares.sqrt();
-        let clip =
-            options.max_grad_norm.map_or(1.0, |max| (max / (root * unscale + 1e-6)).min(1.0));
-        let scale = unscale * clip;
+        let scale = unscale * clip_factor(options.max_grad_norm, root * unscale);
         let grad_prescale = if scale < 1e-30 { 2f64.powi(-64) } else { 1.0 };
         let lr_factor = options.lr_scale * options.schedule.factor(self.schedule_steps);
 
@@ -64,8 +71,9 @@ impl Status {
             (false, true) => CHECKED,
             (false, false) => UNCHECKED,
         };
-        self.norm_exponent = (root * unscale).max(f64::MIN_POSITIVE).log2() as i32;
-        self.norm_fraction = (root * unscale / 2f64.powi(self.norm_exponent)) as f32;
+        self.set_norm(root * unscale);
+        self.max_grad_norm = options.max_grad_norm.unwrap_or(0.0) as f32;
+        self.statistics = options.statistics.into();
         self.lr_factor = lr_factor as f32;
         self.lr = (lr * lr_factor) as f32;
         self.applied_steps = self.applied_steps.saturating_add((!skip).into());
@@ -86,15 +94,37 @@ impl Status {
         }
     }
 
+    pub(crate) fn set_norm(&mut self, norm: f64) {
+        self.norm_exponent = norm.max(f64::MIN_POSITIVE).log2() as i32;
+        self.norm_fraction = (norm / 2f64.powi(self.norm_exponent)) as f32;
+    }
+
+    fn norm(&self) -> f64 {
+        f64::from(self.norm_fraction) * 2f64.powi(self.norm_exponent)
+    }
+
+    /// What clipping by norm multiplied the last step's gradients by.
+    pub(crate) fn clip_factor(&self) -> f64 {
+        clip_factor(Some(self.max_grad_norm.into()).filter(|&max| max > 0.0), self.norm())
+    }
+
+    pub(crate) fn has_statistics(&self) -> bool {
+        self.statistics != 0 && self.outcome != SKIPPED
+    }
+
+    /// Whether the gradient norm must come from each tensor's statistics.
+    pub(crate) fn needs_counters(&self) -> bool {
+        self.has_statistics() && self.outcome == UNCHECKED
+    }
+
     pub(crate) fn report(&self) -> Report {
-        let norm = f64::from(self.norm_fraction) * 2f64.powi(self.norm_exponent);
         Report {
             applied_steps: self.applied_steps,
             skipped_steps: self.skipped_steps,
             skipped: self.outcome == SKIPPED,
             non_finite: self.non_finite,
             total_non_finite: self.earlier_non_finite.saturating_add(self.non_finite),
-            grad_norm: (self.outcome == CHECKED).then_some(norm),
+            grad_norm: (self.outcome == CHECKED).then_some(self.norm()),
             loss_scale: self.loss_scale,
             lr: self.lr,
             lr_factor: self.lr_factor,
@@ -117,8 +147,8 @@ pub struct Report {
     pub non_finite: u32,
     /// The same over all steps, so that none is missed between two reports.
     pub total_non_finite: u32,
-    /// The gradient norm after unscaling and before clipping. `None` if the step was skipped or
-    /// did not [measure](StepOptions::measures).
+    /// The gradient norm after unscaling and before clipping. `None` if the step was skipped, or
+    /// neither [measured](StepOptions::measures) nor kept [statistics](StepOptions::statistics).
     pub grad_norm: Option<f64>,
     /// The scale for the next backward pass; 1 without loss scaling.
     pub loss_scale: f32,

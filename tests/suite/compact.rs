@@ -52,6 +52,15 @@ on_both! {
         }
     }
 
+    fn written_8_bit_state_is_rounded_to_nearest(new) {
+        let (description, id) = one_tensor(Momentum::default(), Precision::COMPACT, 1 << 14);
+        let values: Vec<_> = uniform("moments", 1 << 14).iter().map(|value| value.abs()).collect();
+        let mut optimizer = new(description).unwrap();
+        let arrays = [("momentum_buffer".into(), values.clone())].into();
+        optimizer.write_state(id, &State { step: 1, arrays }).unwrap();
+        assert_close(mean(&optimizer.read_state(id).unwrap().arrays["momentum_buffer"]), mean(&values), 1e-3);
+    }
+
     fn rounding_is_unbiased(new) {
         const LEN: usize = 1 << 16;
         let f16_tiny = 2_f32.powi(-24);

@@ -16,6 +16,7 @@ macro_rules! refused {
         $(assert!(error.to_string().contains($word), "{error}");)*
     }};
 }
+pub(crate) use refused;
 
 fn with_tensors(tensors: impl IntoIterator<Item = Tensor>) -> Description {
     let mut description = Description::new(Adam::default());
@@ -108,7 +109,6 @@ on_both! {
             (StepOptions { grad_scale: f64::INFINITY, ..now }, "grad_scale"),
             (StepOptions { lr_scale: -1.0, ..now }, "lr_scale"),
             (StepOptions { ema_decay: Some(1.5), ..now }, "ema_decay"),
-            (StepOptions { ema_decay: None, ..now }, "ema_decay"),
             (StepOptions { loss_scale: Some(LossScale::Fixed(2.0)), ..now }, "loss_scale"),
             (StepOptions { schedule: Schedule { warmup_steps: 0, decay: linear }, ..now }, "steps"),
         ] {
@@ -149,7 +149,7 @@ on_both! {
         refused!(optimizer.read_average(id), InvalidTensor, "ema_decay");
 
         optimizer.resize(&[id], &[0, 1, 1]).unwrap();
-        refused!(optimizer.step(), WrongLength, "t0", "mask");
+        refused!(optimizer.step(), InvalidTensor, "t0", "mask");
         optimizer.write_mask(id, None).unwrap();
         optimizer.step().unwrap();
         assert_eq!(optimizer.report().unwrap().applied_steps, 2);
@@ -213,7 +213,7 @@ fn a_bad_range_is_refused_before_anything_is_recorded() {
     assert_eq!(optimizer.report().unwrap().applied_steps, 1);
 
     optimizer.resize(&[a], &[0, 1, 1]).unwrap();
-    refused!(optimizer.step(), WrongLength, "\"a\"");
+    refused!(optimizer.step(), InvalidTensor, "\"a\"", "resized");
 }
 
 #[test]

@@ -158,7 +158,8 @@ fn separate_buffers_share_dispatches() {
 on_both! {
     fn memory_stays_near_what_the_arrays_need(new) {
         for (precision, bytes) in [(F32, 16.0..=16.0 * 1.02), (Precision::COMPACT, 6.0..=6.25)] {
-            let optimizer = new(gpt2(precision)).unwrap();
+            let mut optimizer = new(gpt2(precision)).unwrap();
+            optimizer.step().unwrap();
             let held = optimizer.held_bytes() as f64 / optimizer.description().elements() as f64;
             assert!(bytes.contains(&held), "{precision}: {held}");
         }

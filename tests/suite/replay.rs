@@ -1,7 +1,7 @@
 //! Recorded cases replay to their expected results, and a bad case is refused by name.
 
 use fusestep::replay::{Case, Outcome};
-use fusestep::{Backend, CpuOptimizer, Optimizer, Result, limits};
+use fusestep::{Backend, CpuOptimizer, Optimizer, Reference, Result, limits};
 use serde_json::{Value, json};
 
 use crate::support::{in_repository, on_both};
@@ -45,6 +45,16 @@ on_both! {
                 assert!(outcome.passed() && outcome.checked > 0, "{path:?}: {outcome}");
             }
         }
+    }
+}
+
+#[test]
+fn pytorchs_cases_pass_on_the_reference() {
+    for entry in in_repository("tests/cases/pytorch").read_dir().unwrap() {
+        let path = entry.unwrap().path();
+        let case = Case::parse(&std::fs::read(&path).unwrap()).unwrap();
+        let outcome = replay(&case, Reference::new(case.description()).unwrap()).unwrap();
+        assert!(outcome.passed() && outcome.checked > 0, "{path:?}: {outcome}");
     }
 }
 

@@ -19,7 +19,13 @@ impl Resize for GpuOptimizer {
     }
 }
 
-impl<T: Float> Resize for Optimizer<OnCpu<T>> {
+impl Resize for CpuOptimizer {
+    fn resize(&mut self, ids: &[TensorId], origins: &[u32]) -> Result<()> {
+        self.resize_rows(ids, origins)
+    }
+}
+
+impl Resize for Reference {
     fn resize(&mut self, ids: &[TensorId], origins: &[u32]) -> Result<()> {
         self.resize_rows(ids, origins)
     }
@@ -210,7 +216,7 @@ on_both! {
             let id = description.add_tensor(Tensor::new("w", [2, 1]).storage(Storage::Borrowed));
             let mut optimizer = new(description).unwrap();
             let state = |values: &[f32]| {
-                let names = rule.state_names().into_iter().flatten();
+                let names = rule.state_names().into_iter();
                 State { step: 5, arrays: names.map(|name| (name.into(), values.to_vec())).collect() }
             };
             optimizer.write_state(id, &state(&[1.0, 2.0])).unwrap();

@@ -186,7 +186,7 @@ on_both! {
             step_with(&mut optimizer, &grads);
             for (key @ (name, array), after) in &Snapshot::of(&optimizer).0 {
                 // An 8-bit block is coded anew as a whole.
-                if array != "step" && (array == "weights" || !name.ends_with("int8")) {
+                if after.len() == grads.len() && (array == "weights" || !name.ends_with("int8")) {
                     let untouched = |bits: &[u32]| BAD.map(|index| bits[index]);
                     assert_eq!(untouched(after), untouched(&before.0[key]), "{key:?}");
                 }

@@ -198,7 +198,8 @@ on_both! {
             optimizer.write_grads(id, &[1.0]).unwrap();
             optimizer.step().unwrap();
             let count = step.saturating_add(1);
-            let expected = Rule::from(rule).apply(count, 1.0_f64, Values::default()).weight;
+            let corrected = |beta: f64| (1.0 - beta) / (1.0 - beta.powf(count.into()));
+            let expected = -corrected(rule.betas.0) / (corrected(rule.betas.1).sqrt() + rule.eps);
             assert_close(optimizer.read_weights(id).unwrap()[0], expected, 2e-6);
             assert_eq!(optimizer.read_state(id).unwrap().step, count);
         }

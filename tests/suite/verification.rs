@@ -3,6 +3,7 @@
 use fusestep::verify::{self, Check};
 use fusestep::*;
 
+use crate::errors::refused;
 use crate::runs::*;
 use crate::support::gpu;
 
@@ -59,7 +60,7 @@ fn a_slightly_wrong_rule_is_caught_in_every_format() {
         let factor = if is_exact(&check) { 0.999 } else { 0.99 };
         let comparison = run_altered(&check, &["/lr"], factor);
         assert!(!comparison.passed(), "rate of {}: {comparison}", check.name());
-        if check.group.rule.state_names()[0].is_some() {
+        if !matches!(check.group.rule.state_names()[..], [] | ["sum"]) {
             let comparison = run_altered(&check, &FIRST_DECAY, factor);
             assert!(!comparison.passed(), "decay of {}: {comparison}", check.name());
         }
@@ -193,4 +194,30 @@ fn compare_refuses_a_reference_of_other_tensors() {
         let (_, reference, _) = pair(Group::new(rule), len, 0);
         assert!(matches!(compare(&optimizer, &reference), Err(Error::InvalidTensor { .. })));
     }
+}
+
+#[test]
+fn plain_arrays_are_held_to_the_tolerance_that_the_caller_chose() {
+    let rule = Momentum { lr: 1.0, beta: 0.5, ..Momentum::default() };
+    let (description, [id]) = describe(rule, StepOptions::default(), [&[2]]);
+    let mut reference = Reference::new(description).unwrap();
+    reference.write_grads(id, &[2.0, 200.0]).unwrap();
+    reference.step().unwrap();
+    let tolerance = Tolerance { abs: 0.01, rel: 0.01 };
+    let compare = |momentum: &[f32]| {
+        let arrays = [("weights", &[-1.0, -100.0][..]), ("momentum_buffer", momentum)];
+        compare_arrays(&reference, id, &arrays, tolerance)
+    };
+    assert!(compare(&[1.019, 101.0]).unwrap().passed());
+    for (wrong, index) in [([1.021, 101.0], 0), ([1.0, 101.1], 1), ([f32::NAN, 100.0], 0)] {
+        let comparison = compare(&wrong).unwrap();
+        let worst = comparison.worst().unwrap();
+        assert!(!comparison.passed() && (&*worst.array, worst.index) == ("momentum_buffer", index));
+    }
+    refused!(compare(&[1.0]), WrongLength);
+    refused!(compare_arrays(&reference, id, &[], tolerance), InvalidTensor, "no array");
+    let arrays = [("exp_avg", &[0.0; 2][..])];
+    refused!(compare_arrays(&reference, id, &arrays, tolerance), InvalidTensor, "momentum_buffer");
+    let careless = Tolerance { abs: f64::NAN, rel: 0.0 };
+    refused!(compare_arrays(&reference, id, &arrays, careless), InvalidOption, "abs");
 }

@@ -124,6 +124,7 @@ enum Kind {
     Gpu,
     Software,
     Cpu,
+    Reference,
 }
 
 /// What output says about a device.
@@ -137,6 +138,10 @@ pub struct Info {
 }
 
 impl Info {
+    pub fn reference() -> Self {
+        Self { device: "reference".into(), kind: Kind::Reference, driver: "f64".into(), pci: None }
+    }
+
     fn of(adapter: &wgpu::AdapterInfo) -> Self {
         let wgpu::AdapterInfo { name, backend, driver, driver_info, device_type, .. } = adapter;
         Self {
@@ -156,6 +161,7 @@ impl fmt::Display for Info {
             Kind::Gpu => write!(out, "gpu: {device}{place} ({driver})"),
             Kind::Software => write!(out, "software: {device} ({driver})"),
             Kind::Cpu => write!(out, "cpu: the CPU path ({driver})"),
+            Kind::Reference => write!(out, "reference: plain loops in {driver}"),
         }
     }
 }

@@ -42,12 +42,9 @@ fn summarise<'a>(checkpoint: &'a Checkpoint) -> Summary<'a> {
     let (ids, groups): (Vec<_>, Vec<&Group>) = description.groups().unzip();
     let row = |(tensor, saved): (&'a fusestep::Tensor, &fusestep::SavedTensor)| {
         let group = ids.partition_point(|id| *id < tensor.group);
-        let [first, second, third] = groups[group].rule.state_names();
-        let arrays = [
-            saved.has_weights().then_some("weights"),
-            first,
-            second,
-            third,
+        let weights = saved.has_weights().then_some("weights");
+        let state = groups[group].rule.state_names().into_iter().filter(|_| saved.has_state);
+        let others = [
             saved.has_master_weights().then_some("master"),
             saved.has_average().then_some("average"),
             saved.column_rates.is_some().then_some("column_rates"),
@@ -58,7 +55,7 @@ fn summarise<'a>(checkpoint: &'a Checkpoint) -> Summary<'a> {
             group,
             step: saved.step,
             frozen: saved.frozen,
-            arrays: arrays.into_iter().flatten().collect(),
+            arrays: weights.into_iter().chain(state).chain(others.into_iter().flatten()).collect(),
         }
     };
     Summary {

@@ -7,7 +7,9 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 use fusestep::limits::MAX_CASE_BYTES;
 use fusestep::replay::{Case, Outcome};
-use fusestep::{Backend, Checkpoint, CpuOptimizer, GpuOptimizer, LoadOptions, Optimizer, Weights};
+use fusestep::{
+    Backend, Checkpoint, CpuOptimizer, GpuOptimizer, LoadOptions, Optimizer, Reference, Weights,
+};
 
 use crate::Mismatch;
 use crate::device::{Choice, Device, Info};
@@ -22,6 +24,9 @@ pub struct Arguments {
     /// Print one JSON object, with the final weights in `params`
     #[arg(long)]
     json: bool,
+    /// Run the case on the f64 reference, in place of any device
+    #[arg(long)]
+    reference: bool,
     /// Start from this checkpoint's weights, state and step counts, with the case's options
     #[arg(long, value_name = "FILE")]
     load: Option<PathBuf>,
@@ -88,17 +93,21 @@ pub fn run(arguments: &Arguments, choice: &Choice, out: &mut impl Write) -> Resu
         let is_the_case = arguments.case.canonicalize().is_ok_and(|case| case == target);
         ensure!(!is_the_case, "--save would overwrite the case {}; give another file", path());
     }
-    let device = choice.open_for_speed()?;
+    let device = (!arguments.reference).then(|| choice.open_for_speed()).transpose()?;
+    let info = device.as_ref().map_or_else(Info::reference, Device::info);
     let outcome = match &device {
-        Device::Cpu => replay(arguments, &case, CpuOptimizer::new(case.description())?),
-        Device::Gpu(gpu) => replay(arguments, &case, GpuOptimizer::new(gpu, case.description())?),
+        None => replay(arguments, &case, Reference::new(case.description())?),
+        Some(Device::Cpu) => replay(arguments, &case, CpuOptimizer::new(case.description())?),
+        Some(Device::Gpu(gpu)) => {
+            replay(arguments, &case, GpuOptimizer::new(gpu, case.description())?)
+        }
     }?;
 
     if arguments.json {
-        let line = Line { device: device.info(), passed: outcome.passed(), outcome: &outcome };
+        let line = Line { device: info, passed: outcome.passed(), outcome: &outcome };
         writeln!(out, "{}", serde_json::to_string(&line)?)?;
     } else {
-        writeln!(out, "{}", device.info())?;
+        writeln!(out, "{info}")?;
         for (name, values) in &outcome.params {
             let (shown, rest) = values.split_at(values.len().min(SHOWN));
             let more =

@@ -63,8 +63,8 @@ fn assert_twins_in(
         gpu.constant("inputs", inputs.as_flattened()).unwrap(),
         gpu.storage("outputs", 4 * inputs.len() as u64, wgpu::BufferUsages::empty()),
     ];
-    let bindings = buffers.iter().map(wgpu::Buffer::as_entire_buffer_binding);
-    let group = gpu.bind_group(&pipeline.get_bind_group_layout(0), bindings);
+    let bindings = buffers.each_ref().map(BufferRange::whole);
+    let group = gpu.pipelines.bind_for(&pipeline.get_bind_group_layout(0), &bindings);
     let record = |encoder: &mut wgpu::CommandEncoder| {
         let mut pass = encoder.begin_compute_pass(&Default::default());
         pass.set_pipeline(&pipeline);

@@ -3,14 +3,17 @@
 mod codecs;
 mod planted;
 mod shaders;
+mod tables;
 
 use std::sync::LazyLock;
 
 use crate::error::Result;
 use crate::gpu::backend::GpuOptimizer;
 use crate::gpu::device::Gpu;
-use crate::model::description::{Description, GroupId, Tensor};
+use crate::model::description::Description;
+use crate::model::group::GroupId;
 use crate::model::options::StepOptions;
+use crate::model::tensor::Tensor;
 use crate::rules::adam::Adam;
 
 /// Without an adapter the test fails.

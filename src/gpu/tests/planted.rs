@@ -5,10 +5,10 @@ use crate::validate::verify::checks;
 
 /// Text in a shader, what replaces it, and part of the name of a check that must then fail. Trying
 /// every check would find that one too, only later.
-const FAULTS: [(&str, &str, &str); 28] = [
+const FAULTS: [(&str, &str, &str); 33] = [
     // The rules and the numbers of a step.
-    ("sqrt(square) + options.eps * root2", "sqrt(square) + options.eps", "adam(eps"),
-    ("x.third = max(x.third, x.second);", "x.third = x.second;", "amsgrad"),
+    ("options.eps * root2", "options.eps", "adam(eps"),
+    ("max(x.max_exp_avg_sq, square)", "square", "amsgrad"),
     ("decayed(segment.parameter, done)", "decayed(segment.parameter, done + 1.0)", "exponential"),
     ("first_step <= step", "first_step < step", "segments"),
     ("sqrt(distances.y)", "sqrt(distances.x)", "segments"),
@@ -49,6 +49,16 @@ const FAULTS: [(&str, &str, &str); 28] = [
     ("/ ROW_LEN - chunk.start / ROW_LEN", "/ ROW_LEN", "small bindings"),
     ("id.y * grid.x + id.x", "id.x", "8x1"),
     ("+ column - job.source_start", "+ column", "resized"),
+    // Statistics, swaps and changes of format.
+    ("i < tensor.sums; i += THREADS", "i + 1u < tensor.sums; i += THREADS", "statistics"),
+    ("select(vec4(0.0), x.weight, moves)", "x.weight", "statistics"),
+    (
+        "narrow_weights(bitcast<vec4f>(average), vec4(0u), false)",
+        "narrow_weights(bitcast<vec4f>(average), vec4(0u), true)",
+        "f16+master",
+    ),
+    ("job.takes_second != 0u", "false", "changed"),
+    (" * tensor.lr_scale", "", "changed"),
     // What goes on while a tensor rests.
     (
         "keep_up(chunk, thread, read_numbers(chunk), rounds_inside(chunk, thread));",

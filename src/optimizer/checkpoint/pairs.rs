@@ -1,12 +1,13 @@
 //! Matches a checkpoint's tensors to an optimizer's, and refuses those that do not fit.
 
-use rustc_hash::FxHashMap;
-
 use super::saved::{Checkpoint, SavedTensor, Weights};
 use crate::error::{Error, Result};
 use crate::formats::format::{Format, StateFormat};
-use crate::model::description::{Description, Group, Tensor, TensorId};
+use crate::model::description::Description;
+use crate::model::group::Group;
 use crate::model::layout::Array;
+use crate::model::tensor::Tensor;
+use crate::optimizer::unmatched::Unmatched;
 
 /// How to load a checkpoint. The default continues the run exactly, or fails.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -24,13 +25,26 @@ pub struct LoadOptions {
     pub restart_schedule: bool,
 }
 
+impl Unmatched {
+    pub(super) fn check_empty(&self) -> Result<()> {
+        let (tensor, problem) = match (self.missing.first(), self.extra.first()) {
+            (Some(tensor), _) => (tensor, "is not in the checkpoint"),
+            (_, Some(tensor)) => (tensor, "is in the checkpoint, but not in the optimizer"),
+            _ => return Ok(()),
+        };
+        let problem = format!("{problem}; to load the tensors that both have, use `load_matching`");
+        Err(Error::CheckpointMismatch { tensor: tensor.clone(), problem })
+    }
+}
+
 pub(super) fn mismatch(tensor: &Tensor, problem: impl ToString) -> Error {
     Error::CheckpointMismatch { tensor: tensor.name.clone(), problem: problem.to_string() }
 }
 
 /// A tensor of the optimizer, and the saved one of the same name.
 pub(super) struct Pair<'a> {
-    pub id: TensorId,
+    /// Its position in the optimizer.
+    pub position: usize,
     pub tensor: &'a Tensor,
     pub group: &'a Group,
     pub saved: &'a SavedTensor,
@@ -67,24 +81,25 @@ impl Pair<'_> {
 
     pub fn converts_state(&self) -> bool {
         let recodes = self.saved.has(Array::Scales)
-            && self.saved.signed_code != self.group.rule.signed_code();
+            && self.saved.signed_code != self.group.rule.declaration().signed_code();
         (recodes || self.saved_group.precision.state != self.group.precision.state)
-            && (self.saved.has(Array::First) || self.saved.has(Array::Second))
+            && Array::STATE.into_iter().any(|array| self.saved.has(array))
     }
 }
 
-/// The pairs are in the checkpoint's order.
+/// For each of the checkpoint's tensors, its pair if the optimizer has one of that name.
 pub(super) fn pair_up<'a>(
     description: &'a Description,
     checkpoint: &'a Checkpoint,
     options: LoadOptions,
-) -> Result<Vec<Pair<'a>>> {
-    let positions: FxHashMap<_, usize> =
-        checkpoint.tensors().map(|(tensor, _)| &tensor.name).zip(0..).collect();
+) -> Result<(Vec<Option<Pair<'a>>>, Unmatched)> {
+    let mut unmatched = Unmatched::default();
     let mut pairs: Vec<_> = checkpoint.tensors().map(|_| None).collect();
-    for (id, tensor) in description.tensors() {
-        let found = positions.get(&tensor.name);
-        let &position = found.ok_or_else(|| mismatch(tensor, "is not in the checkpoint"))?;
+    for (own, tensor) in description.tensors.iter().enumerate() {
+        let Some(position) = checkpoint.description.position_named(&tensor.name) else {
+            unmatched.missing.push(tensor.name.clone());
+            continue;
+        };
         let (twin, saved) =
             (&checkpoint.description.tensors[position], &checkpoint.tensors[position]);
         if twin.shape != tensor.shape {
@@ -95,7 +110,7 @@ pub(super) fn pair_up<'a>(
             return Err(mismatch(tensor, problem));
         }
         let pair = Pair {
-            id,
+            position: own,
             tensor,
             group: description.group_of(tensor),
             saved,
@@ -120,8 +135,7 @@ pub(super) fn pair_up<'a>(
         }
         pairs[position] = Some(pair);
     }
-    let paired = |(pair, (tensor, _)): (Option<_>, _)| {
-        pair.ok_or_else(|| mismatch(tensor, "is in the checkpoint, but not in the optimizer"))
-    };
-    pairs.into_iter().zip(checkpoint.tensors()).map(paired).collect()
+    let extra = checkpoint.tensors().zip(&pairs).filter(|(_, pair)| pair.is_none());
+    unmatched.extra = extra.map(|((tensor, _), _)| tensor.name.clone()).collect();
+    Ok((pairs, unmatched))
 }

@@ -10,56 +10,27 @@ use crc32fast::Hasher;
 use rayon::prelude::*;
 
 use super::container::invalid;
-use super::saved::{Checkpoint, SavedTensor};
+use super::saved::{Checkpoint, Cut, SavedTensor};
 use super::{container, version_1};
 use crate::error::Result;
 use crate::files::header::Entry;
 use crate::files::source::changed;
-use crate::formats::blocks;
-use crate::formats::blocks::Moments;
-use crate::formats::format::Format;
 use crate::formats::weights::drop_stale_masters;
-use crate::model::layout::{Array, Coding, PerArray};
+use crate::model::coded_state::{StateValues, decode_state};
+use crate::model::layout::{Array, Coding, Layout, PerArray};
 
-/// The most elements in a piece.
-const PIECE: u64 = 1 << 16;
 /// The most pieces that are read together, in parallel, before they are used in turn.
 const BATCH: usize = 8;
-
-/// Some elements of a saved tensor.
-pub(super) struct Extent {
-    /// The tensor's position in the checkpoint.
-    pub tensor: usize,
-    pub elements: Range<u64>,
-}
-
-/// Cuts the tensors that have arrays into pieces. `sizes` has the elements of each.
-pub(super) fn extents(tensors: &[SavedTensor], sizes: impl Iterator<Item = u64>) -> Vec<Extent> {
-    let mut extents = Vec::new();
-    for (tensor, (saved, size)) in tensors.iter().zip(sizes).enumerate() {
-        if Array::ALL.into_iter().any(|array| saved.has(array)) {
-            let piece = |start: u64| Extent { tensor, elements: start..size.min(start + PIECE) };
-            extents.extend((0..size).step_by(PIECE as usize).map(piece));
-        }
-    }
-    extents
-}
 
 /// Room for the arrays of one piece, to be used again for the next.
 type Buffers = PerArray<Vec<u8>>;
 
-/// The bytes of every saved array, for one extent.
+/// The bytes of every saved array, for one cut.
 pub(super) struct Piece<'a> {
-    pub extent: &'a Extent,
+    pub cut: &'a Cut,
     saved: &'a SavedTensor,
     /// Empty for an array that was not saved.
     pub bytes: PerArray<&'a [u8]>,
-}
-
-pub(super) fn floats(format: Format, bytes: &[u8]) -> Vec<f32> {
-    let mut values = vec![0.0; bytes.len() / format.size()];
-    format.decode(bytes, &mut values);
-    values
 }
 
 impl<'a> Piece<'a> {
@@ -69,28 +40,16 @@ impl<'a> Piece<'a> {
 
     /// Empty unless the array was saved element by element.
     pub fn floats(&self, array: Array) -> Cow<'a, [f32]> {
-        let bytes = self.bytes[array];
-        match (self.saved.arrays[array], bytemuck::try_cast_slice(bytes)) {
-            (Some((Coding::Float(Format::F32), _)), Ok(aligned)) => aligned.into(),
-            (Some((Coding::Float(format), _)), _) => floats(format, bytes).into(),
-            _ => Default::default(),
+        match self.saved.arrays[array] {
+            Some((Coding::Float(format), _)) => format.decoded(self.bytes[array]),
+            _ => Cow::default(),
         }
     }
 
-    /// Arrays that the rule lacks are empty.
-    pub fn state(&self) -> [Cow<'a, [f32]>; 3] {
-        let mut values = Array::STATE.map(|array| self.floats(array));
-        if self.saved.has(Array::Scales) {
-            let codes =
-                Moments { first: self.bytes[Array::First], second: self.bytes[Array::Second] };
-            let decoded = blocks::decode(self.saved.signed_code, codes, self.bytes[Array::Scales]);
-            let Range { start, end } = self.extent.elements;
-            for (values, mut moment) in values.iter_mut().zip(decoded) {
-                moment.truncate((end - start) as usize);
-                *values = moment.into();
-            }
-        }
-        values
+    pub fn state(&self) -> StateValues<'a> {
+        let layout = Layout::from_fn(|array| Some(self.saved.arrays[array]?.0));
+        let Range { start, end } = self.cut.elements;
+        decode_state(&layout, self.saved.signed_code, &self.bytes, (end - start) as usize)
     }
 
     /// The saved weights with all their digits.
@@ -108,13 +67,12 @@ impl<'a> Piece<'a> {
 
 impl Checkpoint<'_> {
     fn piece<'a>(&'a self, index: usize, buffers: &'a mut Buffers) -> Result<Piece<'a>> {
-        let (extent, source) = (&self.extents[index], &self.container.source);
-        let mut piece =
-            Piece { extent, saved: &self.tensors[extent.tensor], bytes: PerArray::default() };
+        let (cut, source) = (&self.cuts[index], &self.container.source);
+        let mut piece = Piece { cut, saved: &self.tensors[cut.tensor], bytes: PerArray::default() };
         for (array, buffer) in Array::ALL.into_iter().zip(&mut buffers.0) {
             let Some((coding, slot)) = piece.saved.arrays[array] else { continue };
             let at = |element| self.container.arrays[slot].bytes.start + coding.bytes(element);
-            let range = at(extent.elements.start)..at(extent.elements.end);
+            let range = at(cut.elements.start)..at(cut.elements.end);
             piece.bytes[array] = source.read(range, buffer)?;
         }
         match self.piece_sums.get() {
@@ -134,7 +92,7 @@ impl Checkpoint<'_> {
             let sums = if is_first_pass { piece.sums() } else { PerArray::default() };
             Ok((sums, check(&piece).err().map(Box::new)))
         };
-        let pieces = (0..self.extents.len()).into_par_iter().map_init(Buffers::default, visit);
+        let pieces = (0..self.cuts.len()).into_par_iter().map_init(Buffers::default, visit);
         let (sums, problems): (Vec<_>, Vec<_>) = pieces.collect::<Result<_>>()?;
         if is_first_pass {
             if !self.checksum_holds(&sums) {
@@ -148,7 +106,7 @@ impl Checkpoint<'_> {
     fn checksum_holds(&self, sums: &[PerArray<u32>]) -> bool {
         let mut arrays: Vec<_> =
             self.container.arrays.iter().map(|array| (&array.entry, array.sum.clone())).collect();
-        for (Extent { tensor, elements }, sums) in self.extents.iter().zip(sums) {
+        for (Cut { tensor, elements }, sums) in self.cuts.iter().zip(sums) {
             for array in Array::ALL {
                 let Some((coding, slot)) = self.tensors[*tensor].arrays[array] else { continue };
                 let bytes = coding.bytes(elements.end) - coding.bytes(elements.start);
@@ -171,7 +129,7 @@ impl Checkpoint<'_> {
         mut sink: impl FnMut(&Piece) -> Result<()>,
     ) -> Result<()> {
         let [start, end] = [tensors.start, tensors.end]
-            .map(|tensor| self.extents.partition_point(|extent| extent.tensor < tensor));
+            .map(|tensor| self.cuts.partition_point(|cut| cut.tensor < tensor));
         let mut buffers: [Buffers; BATCH] = Default::default();
         for first in (start..end).step_by(BATCH) {
             let batch = (first..end).into_par_iter().zip(&mut buffers);

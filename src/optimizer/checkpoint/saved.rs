@@ -1,10 +1,9 @@
 //! A checkpoint that has been opened, and what it holds.
 
+use std::ops::Range;
 use std::sync::OnceLock;
 
 use super::container::{Container, invalid};
-use super::pieces;
-use super::pieces::{Extent, floats};
 use super::schema::{Manifest, Progress};
 use crate::check;
 use crate::error::{Error, Result};
@@ -12,10 +11,13 @@ use crate::files::header::Entry;
 use crate::files::source::{InMemory, Source};
 use crate::formats::format::Format;
 use crate::formats::int8::SignedCode;
-use crate::model::description::{Description, Tensor};
-use crate::model::layout::{Array, Coding, PerArray};
+use crate::model::description::Description;
+use crate::model::layout::{Array, Coding, Lot, PerArray};
 use crate::model::options::{DynamicScale, MAX_LOSS_SCALE, MIN_LOSS_SCALE, StepOptions};
+use crate::model::tensor::Tensor;
 use crate::optimizer::transfer::read::zeros;
+use crate::optimizer::transfer::values::check_running;
+use crate::rules::declaration::MAX_RUNNING;
 
 /// Which tensors' weights are saved or loaded. State and master weights always are.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -36,7 +38,7 @@ pub enum Weights {
 impl Weights {
     /// Whether the tensor's weights must be in the checkpoint.
     pub(super) fn include(self, tensor: &Tensor) -> bool {
-        self == Self::All || (self != Self::None && !tensor.storage.borrows(Array::Weights))
+        self == Self::All || (self != Self::None && !Array::Weights.is_borrowed(tensor.storage))
     }
 }
 
@@ -57,8 +59,8 @@ pub struct Checkpoint<'a> {
     /// The options of a converted run's `GradScaler`.
     pub(super) scaler: Option<DynamicScale>,
     pub(super) origin: Option<serde_json::Value>,
-    pub(super) extents: Vec<Extent>,
-    /// The CRC of each array in each extent, once the checksum has vouched for them.
+    pub(super) cuts: Vec<Cut>,
+    /// The CRC of each array in each cut, once the checksum has vouched for them.
     pub(super) piece_sums: OnceLock<Vec<PerArray<u32>>>,
 }
 
@@ -71,6 +73,11 @@ pub struct SavedTensor {
     pub frozen: bool,
     /// Its factors on the learning rate.
     pub column_rates: Option<Vec<f32>>,
+    /// Its own factor on the learning rate.
+    pub lr_scale: f32,
+    /// Whether its rule's state was saved, which it has from its first step on.
+    pub has_state: bool,
+    pub(super) running: [f32; MAX_RUNNING],
     /// Its arrays, each with its position among the container's.
     pub(super) arrays: PerArray<Option<(Coding, usize)>>,
     pub(super) signed_code: SignedCode,
@@ -100,14 +107,29 @@ impl SavedTensor {
         container: &mut Container,
         description: &Description,
         tensor: &Tensor,
-        frozen: bool,
+        (frozen, lr_scale): (bool, f32),
         version: u32,
     ) -> Result<Self> {
         let mut layout = description.layout(tensor);
-        (layout[Array::Grads], layout[Array::Average]) = (None, Some(Coding::Float(Format::F32)));
+        (layout[Array::Grads], layout[Array::Stash]) = (None, None);
+        layout[Array::Average] = Some(Coding::Float(Format::F32));
+        let (step, rule) =
+            (container.read_word(&Entry::step(tensor))?, description.group_of(tensor).rule);
+        // A tensor that has never trained may come without state.
+        let holds = |name: &&str| container.get(&Entry::key(tensor, name)).is_some();
+        let has_state = step > 0 || rule.state_names().iter().any(holds);
+        let mut running = [0.0; MAX_RUNNING];
+        for (value, scalar) in
+            running.iter_mut().zip(rule.declaration().running()).filter(|_| has_state)
+        {
+            *value = f32::from_bits(container.read_word(&Entry::running(tensor, scalar))?);
+            check_running(tensor, scalar, &[*value]).map_err(invalid)?;
+        }
+        tensor.check_lr_scale(lr_scale).map_err(invalid)?;
         let mut arrays = PerArray::default();
-        for array in Array::ALL {
-            let Some(coding) = layout[array] else { continue };
+        for (array, coding) in
+            layout.codings().filter(|(array, _)| has_state || array.lot() != Lot::State)
+        {
             let entry = Entry::array(description, tensor, array, coding);
             let slot = match array {
                 Array::Weights | Array::Average => container.find(&entry)?,
@@ -116,18 +138,39 @@ impl SavedTensor {
             arrays[array] = slot.map(|slot| (coding, slot));
         }
         let column_rates = match container.find(&Entry::column_rates(tensor))? {
-            Some(slot) => Some(floats(Format::F32, &container.read_whole(slot)?)),
+            Some(slot) => Some(Format::F32.decoded(&container.read_whole(slot)?).into_owned()),
             None => None,
         };
         if let Some(rates) = &column_rates {
             tensor.check_column_rates(rates).map_err(invalid)?;
         }
-        let step = container.read_word(&Entry::step(tensor))?;
         // Version 1 has one code for all rules.
-        let rule = description.group_of(tensor).rule;
-        let signed_code = if version == 1 { SignedCode::Fine } else { rule.signed_code() };
-        Ok(Self { step, frozen, column_rates, arrays, signed_code })
+        let signed_code =
+            if version == 1 { SignedCode::Fine } else { rule.declaration().signed_code() };
+        Ok(Self { step, frozen, lr_scale, has_state, running, column_rates, arrays, signed_code })
     }
+}
+
+/// The most elements in a piece.
+const PIECE: u64 = 1 << 16;
+
+/// Some elements of a saved tensor.
+pub(super) struct Cut {
+    /// The tensor's position in the checkpoint.
+    pub tensor: usize,
+    pub elements: Range<u64>,
+}
+
+/// Cuts the tensors that have arrays into pieces. `sizes` has the elements of each.
+fn cuts(tensors: &[SavedTensor], sizes: impl Iterator<Item = u64>) -> Vec<Cut> {
+    let mut cuts = Vec::new();
+    for (tensor, (saved, size)) in tensors.iter().zip(sizes).enumerate() {
+        if Array::ALL.into_iter().any(|array| saved.has(array)) {
+            let piece = |start: u64| Cut { tensor, elements: start..size.min(start + PIECE) };
+            cuts.extend((0..size).step_by(PIECE as usize).map(piece));
+        }
+    }
+    cuts
 }
 
 impl<'a> Checkpoint<'a> {
@@ -146,14 +189,15 @@ impl<'a> Checkpoint<'a> {
         let Manifest { version, options, progress, groups, tensors, scaler, origin, .. } =
             Manifest::read(&mut container)?;
         let checksum = container.read_word(&Entry::checksum())?;
-        if groups.is_empty() {
-            return Err(invalid("it has no group"));
+        if groups.first().is_none_or(Option::is_none) {
+            return Err(invalid("it has no first group"));
         }
-        let frozen: Vec<_> = tensors.iter().map(|member| member.frozen).collect();
+        let settings: Vec<_> =
+            tensors.iter().map(|member| (member.frozen, member.lr_scale.unwrap_or(1.0))).collect();
         let tensors = tensors.into_iter().map(Tensor::from).collect();
-        let (groups, initial_rates): (_, Vec<_>) =
-            groups.into_iter().map(|saved| (saved.group, saved.initial_lr)).unzip();
-        let description = Description { options: options.unwrap_or_default(), groups, tensors };
+        let initial_rates: Vec<_> = groups.iter().map(|saved| saved.as_ref()?.initial_lr).collect();
+        let groups = groups.into_iter().map(|saved| Some(saved?.group)).collect();
+        let description = Description::of_parts(options.unwrap_or_default(), groups, tensors);
         description.check().map_err(invalid)?;
         // The limits as a step rounds them.
         let [low, high] = [MIN_LOSS_SCALE, MAX_LOSS_SCALE].map(|limit| f64::from(limit as f32));
@@ -162,14 +206,14 @@ impl<'a> Checkpoint<'a> {
         (initial_rates.iter().flatten().try_for_each(|&rate| check::factor("initial_lr", rate)))
             .map_err(|problem| invalid(problem.of("groups")))?;
 
-        let read = |(tensor, frozen)| {
-            SavedTensor::read(&mut container, &description, tensor, frozen, version)
+        let read = |(tensor, settings)| {
+            SavedTensor::read(&mut container, &description, tensor, settings, version)
         };
         let tensors: Vec<_> =
-            description.tensors.iter().zip(frozen).map(read).collect::<Result<_>>()?;
+            description.tensors.iter().zip(settings).map(read).collect::<Result<_>>()?;
         container.check_all_found()?;
         Ok(Self {
-            extents: pieces::extents(&tensors, description.tensors.iter().map(Tensor::elements)),
+            cuts: cuts(&tensors, description.tensors.iter().map(Tensor::elements)),
             container,
             checksum,
             version,
@@ -218,15 +262,16 @@ impl<'a> Checkpoint<'a> {
     /// The saved weights of the tensor called `name`, from the master copy where there is one.
     /// This is how to restore weights that an optimizer borrows and cannot reach.
     pub fn read_weights(&self, name: &str) -> Result<Vec<f32>> {
-        let holds =
-            |(tensor, saved): (&Tensor, &SavedTensor)| tensor.name == name && saved.has_weights();
-        let position = self.tensors().position(holds).ok_or_else(|| Error::InvalidTensor {
-            tensor: name.into(),
-            problem: "the checkpoint does not hold its weights".into(),
+        let position = self.description.position_named(name);
+        let position = position.filter(|&at| self.tensors[at].has_weights()).ok_or_else(|| {
+            Error::InvalidTensor {
+                tensor: name.into(),
+                problem: "the checkpoint does not hold its weights".into(),
+            }
         })?;
         let mut values = zeros(&self.description.tensors[position])?;
         self.read_pieces(position..position + 1, |piece| {
-            let start = piece.extent.elements.start as usize;
+            let start = piece.cut.elements.start as usize;
             let weights = piece.full_weights();
             values[start..][..weights.len()].copy_from_slice(&weights);
             Ok(())

@@ -6,9 +6,12 @@ use serde::{Deserialize, Serialize};
 use super::container::{Container, check_version, invalid};
 use crate::error::Result;
 use crate::files::header::{Entry, check_text_size, dtype_of};
-use crate::model::description::{Description, Group, GroupId, Tensor};
+use crate::model::description::Description;
+use crate::model::group::{Group, GroupId};
 use crate::model::layout::{Array, Coding};
 use crate::model::options::{DynamicScale, StepOptions};
+use crate::model::tensor::Tensor;
+use crate::rules::declaration::StateArray;
 use crate::step::status::Status;
 
 pub(crate) const MANIFEST_KEY: &str = "manifest";
@@ -25,7 +28,8 @@ pub(super) struct Manifest {
     /// The schedule's factor for the next step, so that other programs need not work it out.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub schedule_factor: Option<f64>,
-    pub groups: Vec<SavedGroup>,
+    /// A removed group leaves a gap.
+    pub groups: Vec<Option<SavedGroup>>,
     pub tensors: Vec<Member>,
     /// The options of a converted run's `GradScaler`.
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -82,6 +86,8 @@ pub(super) struct Member {
     pub group: usize,
     #[serde(default)]
     pub frozen: bool,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub lr_scale: Option<f32>,
 }
 
 impl From<Member> for Tensor {
@@ -146,8 +152,16 @@ impl Progress {
 
 impl Entry {
     /// No kind has a slash, so no tensor's name can make two keys equal, or a reserved one.
+    pub fn key(tensor: &Tensor, kind: &str) -> String {
+        format!("{kind}/{}", tensor.name)
+    }
+
     fn of(tensor: &Tensor, kind: &str, dtype: Dtype, shape: Vec<usize>) -> Self {
-        Self { key: format!("{kind}/{}", tensor.name), dtype, shape }
+        Self { key: Self::key(tensor, kind), dtype, shape }
+    }
+
+    pub fn running(tensor: &Tensor, scalar: &StateArray) -> Self {
+        Self::of(tensor, scalar.name, Dtype::F32, Vec::new())
     }
 
     pub fn manifest(shape: Vec<usize>) -> Self {
@@ -163,14 +177,10 @@ impl Entry {
     }
 
     pub fn array(description: &Description, tensor: &Tensor, array: Array, coding: Coding) -> Self {
-        let [first, second, third] =
-            description.group_of(tensor).rule.state_names().map(Option::unwrap_or_default);
         let kind = match array {
             Array::Weights => "weights",
-            Array::Grads => unreachable!("gradients are not saved"),
-            Array::First => first,
-            Array::Second => second,
-            Array::Third => third,
+            Array::Grads | Array::Stash => unreachable!("{array:?} is not saved"),
+            Array::State(slot) => description.group_of(tensor).rule.declaration().state[slot].name,
             Array::Master => "master",
             Array::Average => "average",
             Array::Scales => "scales",

@@ -3,48 +3,48 @@
 use std::fmt::Debug;
 
 use super::pairs::{LoadOptions, Pair, mismatch};
-use super::saved::Checkpoint;
+use super::saved::{Checkpoint, SavedTensor};
 use crate::check;
 use crate::check::Checked;
 use crate::error::Result;
 use crate::model::description::Description;
+use crate::model::group::Group;
 use crate::model::options::{LossScale, StepOptions};
 use crate::model::schedule::Schedule;
-use crate::optimizer::engine::Setup;
+use crate::optimizer::run::TensorSettings;
 use crate::step::status::Status;
 
 const OWNER: &str = "cannot load the checkpoint";
 
-/// The setup and status with which the optimizer that has `own` goes on.
+/// The description and status with which the optimizer that has `own` goes on.
 pub(super) fn after_load(
-    own: &Setup,
+    own: &Description,
     checkpoint: &Checkpoint,
-    pairs: &[Pair],
+    pairs: &[&Pair],
     how: LoadOptions,
-) -> Result<(Setup, Status)> {
-    let mut setup = Setup { origin: checkpoint.origin.clone(), half_loaded: false, ..own.clone() };
+) -> Result<(Description, Status)> {
+    let mut new = own.clone();
     if !how.keep_options {
-        take_rules(&mut setup.description, pairs)?;
-        take_tensor_settings(&mut setup, checkpoint, pairs);
-        take_step_options(&mut setup.description.options, checkpoint, how)
+        take_rules(&mut new, pairs)?;
+        take_step_options(&mut new.options, checkpoint, how)
             .map_err(|problem| problem.of(OWNER))?;
     }
     let position = match checkpoint.options() {
-        Some(saved) => saved_position(&own.description, &setup.description, checkpoint, saved, how),
-        None => imported_position(&own.description, &mut setup.description, pairs, checkpoint, how),
+        Some(saved) => saved_position(own, &new, checkpoint, saved, how),
+        None => imported_position(own, &mut new, pairs, checkpoint, how),
     };
     let schedule_steps = position.map_err(|problem| problem.of(OWNER))?;
-    setup.description.check()?;
-    let status = checkpoint.progress.status(&setup.description.options);
-    Ok((setup, Status { schedule_steps, ..status }))
+    new.check()?;
+    let status = checkpoint.progress.status(&new.options);
+    Ok((new, Status { schedule_steps, ..status }))
 }
 
 /// Groups are matched through their tensors. They may have been merged or split since the save,
 /// but only where that hides no difference in options.
-fn take_rules(description: &mut Description, pairs: &[Pair]) -> Result<()> {
+fn take_rules(description: &mut Description, pairs: &[&Pair]) -> Result<()> {
     let mut first_in_own = rustc_hash::FxHashMap::<_, &Pair>::default();
     let mut first_in_saved = first_in_own.clone();
-    for pair in pairs {
+    for &pair in pairs {
         let first = first_in_own.entry(pair.tensor.group).or_insert(pair);
         if first.saved_group.rule != pair.saved_group.rule {
             let problem = format_args!(
@@ -61,20 +61,24 @@ fn take_rules(description: &mut Description, pairs: &[Pair]) -> Result<()> {
             );
             return Err(mismatch(pair.tensor, problem));
         }
-        description.groups[pair.tensor.group.0].rule = pair.saved_group.rule;
+        description.groups[pair.tensor.group.0] =
+            Some(Group { rule: pair.saved_group.rule, ..*pair.group });
     }
     Ok(())
 }
 
 /// What a converted file does not know stays as the program has set it.
-fn take_tensor_settings(setup: &mut Setup, checkpoint: &Checkpoint, pairs: &[Pair]) {
-    for Pair { id, saved, .. } in pairs {
-        if saved.frozen || checkpoint.has_options {
-            setup.frozen[id.0] = saved.frozen;
-        }
-        if saved.column_rates.is_some() || checkpoint.has_options {
-            setup.column_rates[id.0].clone_from(&saved.column_rates);
-        }
+pub(super) fn take_tensor_settings(
+    own: &mut TensorSettings,
+    checkpoint: &Checkpoint,
+    saved: &SavedTensor,
+) {
+    if checkpoint.has_options {
+        *own = TensorSettings { lr_scale: saved.lr_scale, ..TensorSettings::default() };
+    }
+    own.frozen |= saved.frozen;
+    if saved.column_rates.is_some() {
+        own.column_rates.clone_from(&saved.column_rates);
     }
 }
 
@@ -82,9 +86,10 @@ fn take_step_options(own: &mut StepOptions, checkpoint: &Checkpoint, how: LoadOp
     if let Some(saved) = checkpoint.options() {
         check_same_loop(own, &saved)?;
         *own = StepOptions {
-            // Whether there is an average was settled when the memory was allocated.
+            // The program decides whether it keeps an average, and whether it reads statistics.
             ema_decay: own.ema_decay.and(saved.ema_decay.or(own.ema_decay)),
             schedule: if how.restart_schedule { own.schedule } else { saved.schedule },
+            statistics: own.statistics,
             ..saved
         };
     } else if let (Some(_), Some(scaler)) = (own.dynamic_scale(), checkpoint.scaler) {
@@ -166,11 +171,11 @@ impl ImportedRate {
 fn imported_position(
     own: &Description,
     new: &mut Description,
-    pairs: &[Pair],
+    pairs: &[&Pair],
     checkpoint: &Checkpoint,
     how: LoadOptions,
 ) -> Checked<u32> {
-    let rate = |pair: &Pair| {
+    let rate = |pair: &&Pair| {
         let initial = checkpoint.initial_rates[pair.saved_tensor.group.0];
         let (next, base) = (pair.saved_group.rule.lr(), initial.unwrap_or(pair.group.rule.lr()));
         ImportedRate { group: pair.tensor.group.0, next, base }
@@ -210,7 +215,8 @@ fn imported_position(
             );
             check::that("lr", is_usable, problem)?;
         }
-        new.groups[group].rule = new.groups[group].rule.with_lr(lr);
+        new.groups[group] =
+            new.groups[group].map(|old| Group { rule: old.rule.with_lr(lr), ..old });
     }
     Ok(position)
 }

@@ -8,7 +8,8 @@ use super::saved::{Checkpoint, Weights};
 use crate::cpu::backend::CpuOptimizer;
 use crate::error::{Error, Result};
 use crate::files::source::Source;
-use crate::model::description::{Description, Tensor};
+use crate::model::description::Description;
+use crate::model::tensor::Tensor;
 use crate::rules::adam::Adam;
 
 /// Gives `before` for the first reads, and `after` from then on.

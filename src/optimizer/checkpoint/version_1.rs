@@ -7,7 +7,7 @@ use rustc_hash::FxHashMap;
 
 use super::container::header;
 use crate::files::header::Entry;
-use crate::model::description::Tensor;
+use crate::model::tensor::Tensor;
 
 /// The order in which the library of release 0.1.0 wrote the kinds of arrays, among those of one width.
 const KINDS: [&[&str]; 9] = [

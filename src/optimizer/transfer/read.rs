@@ -1,15 +1,16 @@
 //! Reading tensors as f32. Each call asks the backend for all its arrays at once.
 
-use super::write::{State, TensorIds};
+use super::values::{State, TensorIds};
 use crate::error::{Error, Result};
-use crate::formats::blocks;
-use crate::formats::blocks::Moments;
 use crate::formats::weights::drop_stale_masters;
-use crate::model::description::{Tensor, TensorId};
-use crate::model::layout::{Array, Coding, Span};
+use crate::model::coded_state::decode_state;
+use crate::model::layout::{Array, Coding, Lot, PerArray, Span};
+use crate::model::tensor::{Tensor, TensorId};
 use crate::optimizer::blocking::block_on;
 use crate::optimizer::engine::Backend;
 use crate::optimizer::handle::Optimizer;
+use crate::rules::declaration::MAX_ARRAYS;
+use crate::step::statistics::Counters;
 
 pub(crate) fn zeros(tensor: &Tensor) -> Result<Vec<f32>> {
     zeros_for(tensor, tensor.elements())
@@ -77,21 +78,21 @@ impl<B: Backend> Optimizer<B> {
 
     fn wholes(&self, ids: &[TensorId], array: Array) -> Result<Vec<Span>> {
         let description = self.description();
-        ids.iter().map(|&id| description.tensor(id).map(|_| description.whole(id, array))).collect()
+        ids.iter().map(|&id| Ok(description.whole(description.position(id)?, array))).collect()
     }
 
     pub(crate) async fn read_floats(&self, spans: &[Span]) -> Result<Vec<Vec<f32>>> {
         let description = self.description();
-        let has_master = |id: TensorId, array| {
-            let group = description.group_of(&description.tensors[id.0]);
-            array == Array::Weights && group.precision.has_master()
+        let has_master = |position: usize, array| {
+            let group = description.group_of(&description.tensors[position]);
+            array == Array::Weights && group.precision.has_master() && !self.run.swapped
         };
         let (mut values, mut wanted) = (Vec::new(), Vec::new());
-        for (index, span @ &Span { tensor: id, array, .. }) in spans.iter().enumerate() {
-            self.backend.check_access(description, id, array, false)?;
-            values
-                .push(zeros_for(description.tensor(id)?, span.elements.end - span.elements.start)?);
-            let arrays = has_master(id, array).then_some(Array::Master).into_iter().chain([array]);
+        for (index, span @ &Span { tensor: position, array, .. }) in spans.iter().enumerate() {
+            self.backend.check_access(&self.run, position, array, false)?;
+            values.push(zeros_for(&description.tensors[position], span.len() as u64)?);
+            let arrays =
+                has_master(position, array).then_some(Array::Master).into_iter().chain([array]);
             wanted.extend(arrays.map(|array| (index, span.of(array))));
         }
         let sink = |Arrival { index, span, start, bytes, .. }: Arrival| {
@@ -110,7 +111,9 @@ impl<B: Backend> Optimizer<B> {
 
     /// The averages of these spans of weights.
     pub(crate) async fn read_averages(&self, spans: &[Span]) -> Result<Vec<Vec<f32>>> {
-        spans.iter().try_for_each(|span| self.description().check_average(span.tensor))?;
+        spans.iter().try_for_each(|span| {
+            self.description().check_average(&self.description().tensors[span.tensor])
+        })?;
         let of_average: Vec<_> = spans.iter().map(|span| span.of(Array::Average)).collect();
         let mut averages = self.read_floats(&of_average).await?;
         let missing = |value: &f32| value.to_bits() == 0;
@@ -127,56 +130,85 @@ impl<B: Backend> Optimizer<B> {
 
     async fn read_states(&self, ids: &[TensorId]) -> Result<Vec<State>> {
         let description = self.description();
+        let positions =
+            ids.iter().map(|&id| description.position(id)).collect::<Result<Vec<_>>>()?;
         let (mut values, mut wanted) = (Vec::new(), Vec::new());
-        for (index, &id) in ids.iter().enumerate() {
-            let tensor = description.tensor(id)?;
-            let layout = description.layout(tensor);
-            let mut arrays: [Vec<f32>; 3] = Default::default();
+        for (index, &position) in positions.iter().enumerate() {
+            let tensor = &description.tensors[position];
+            let layout = description.layout(tensor).owned(Lot::State, tensor.storage);
+            let mut arrays: [Vec<f32>; MAX_ARRAYS] = Default::default();
             for (array, values) in Array::STATE.into_iter().zip(&mut arrays) {
                 *values = layout[array].map_or(Ok(Vec::new()), |_| zeros(tensor))?;
+                if let (Some(Coding::Float(format)), false) =
+                    (layout[array], self.run.records[position].has_state)
+                {
+                    values.fill(
+                        format.decoded(&format.encode(&[description.start(tensor, array) as f32]))
+                            [0],
+                    );
+                }
             }
             values.push(arrays);
             // Codes wait for their scales, so a tensor comes piece by piece.
-            for piece in description.whole(id, Array::First).pieces() {
-                let arrays = Array::STATE.into_iter().chain([Array::Scales]);
-                let kept = arrays.filter(|&array| layout[array].is_some());
-                wanted.extend(kept.map(|array| (index, piece.of(array))));
+            for piece in description
+                .whole(position, Array::Scales)
+                .pieces()
+                .filter(|_| self.run.records[position].has_state)
+            {
+                wanted.extend(layout.codings().map(|(array, _)| (index, piece.of(array))));
             }
         }
-        // The codes of the first and second moments, and the scales.
-        let mut coded: [Vec<u8>; 3] = Default::default();
+        let mut coded = PerArray::<Vec<u8>>::default();
         let sink = |Arrival { index, span, start, bytes, ends_span }: Arrival| {
-            let slot = Array::STATE.iter().position(|&array| array == span.array).unwrap_or(2);
-            if let Coding::Float(format) = description.coding(span.tensor, span.array) {
+            if let (Array::State(slot), Coding::Float(format)) =
+                (span.array, description.coding(span.tensor, span.array))
+            {
                 let values = &mut values[index][slot][start / format.size()..];
                 return format.decode(bytes, &mut values[..bytes.len() / format.size()]);
             }
-            coded[slot].extend_from_slice(bytes);
+            coded[span.array].extend_from_slice(bytes);
             if span.array == Array::Scales && ends_span {
-                let [first, second, scales] = std::mem::take(&mut coded);
-                let code =
-                    description.group_of(&description.tensors[span.tensor.0]).rule.signed_code();
-                let decoded =
-                    blocks::decode(code, Moments { first: &first, second: &second }, &scales);
-                let moments = values[index].iter_mut().zip(decoded);
+                let (coded, tensor) =
+                    (std::mem::take(&mut coded), &description.tensors[span.tensor]);
+                let code = description.group_of(tensor).rule.declaration().signed_code();
+                let bytes = PerArray::from_fn(|array| &coded[array][..]);
+                let moments = values[index].iter_mut().zip(decode_state(
+                    &description.layout(tensor),
+                    code,
+                    &bytes,
+                    span.len(),
+                ));
                 for (values, decoded) in moments.filter(|(_, decoded)| !decoded.is_empty()) {
-                    values[span.indices()].copy_from_slice(&decoded[..span.len()]);
+                    values[span.indices()].copy_from_slice(&decoded);
                 }
             }
         };
         self.read_spans(wanted, sink).await?;
 
-        let Some((first, last)) = ids.iter().min().zip(ids.iter().max()) else {
+        let Some((&first, &last)) = positions.iter().min().zip(positions.iter().max()) else {
             return Ok(Vec::new());
         };
-        let counts = self.backend.read_counts(first.0..last.0 + 1).await?;
-        let state = |(id, values): (&TensorId, [Vec<f32>; 3])| {
-            let names = description.group_of(&description.tensors[id.0]).rule.state_names();
-            let arrays = names.into_iter().zip(values);
-            let arrays = arrays.filter_map(|(name, values)| Some((name?.to_owned(), values)));
-            State { step: counts[id.0 - first.0], arrays: arrays.collect() }
+        let counters = self.backend.read_counters(&self.run, first..last + 1).await?;
+        let state = |(position, values): (usize, [Vec<f32>; MAX_ARRAYS])| {
+            let rule = description.group_of(&description.tensors[position]).rule;
+            let has_state = self.run.records[position].has_state;
+            let Counters { step, running, .. } = counters[position - first];
+            let running = if has_state { running } else { rule.running_starts() };
+            let arrays = rule
+                .arrays()
+                .into_iter()
+                .zip(values)
+                .filter_map(|(array, values)| Some((array?, values)));
+            let running = rule.declaration().running().iter().zip(running.map(|value| vec![value]));
+            State {
+                step,
+                arrays: arrays
+                    .chain(running)
+                    .map(|(array, values)| (array.name.to_owned(), values))
+                    .collect(),
+            }
         };
-        Ok(ids.iter().zip(values).map(state).collect())
+        Ok(positions.iter().copied().zip(values).map(state).collect())
     }
 
     /// Hands the spans' bytes to `sink`, in order. The backend never joins two spans in one piece.
@@ -198,6 +230,6 @@ impl<B: Backend> Optimizer<B> {
             (at, done) = if ends_span { (at + 1, 0) } else { (at, done + bytes.len()) };
             Ok(())
         };
-        self.backend.read(description, &spans, sort).await
+        self.backend.read(&self.run, &spans, sort).await
     }
 }

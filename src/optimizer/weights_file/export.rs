@@ -13,7 +13,7 @@ use crate::check;
 use crate::error::{Error, Result};
 use crate::files::header::{Entry, Header, dtype_of};
 use crate::formats::format::Format;
-use crate::model::description::Tensor;
+use crate::model::tensor::Tensor;
 use crate::optimizer::blocking::block_on;
 use crate::optimizer::engine::Backend;
 use crate::optimizer::handle::Optimizer;
@@ -86,7 +86,7 @@ impl<B: Backend> Optimizer<B> {
         &'a self,
         options: ExportOptions<'a>,
     ) -> Result<Vec<(Entry, Vec<Item<'a>>)>> {
-        self.check_whole()?;
+        self.run.check_whole("export")?;
         let description = self.description();
         let has_average = description.options.ema_decay.is_some();
         check::that("average", has_average || !options.average, "needs `ema_decay` to be set")

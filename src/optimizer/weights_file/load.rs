@@ -116,7 +116,7 @@ impl<B: Backend> Optimizer<B> {
     }
 
     fn load_weights_by_name(&mut self, file: &WeightsFile, is_strict: bool) -> Result<Unmatched> {
-        self.check_whole()?;
+        self.run.check_whole("load weights")?;
         let description = self.description().clone();
         let matching = Matching::new(&description, file);
         let mut parts = Vec::new();
@@ -137,12 +137,12 @@ impl<B: Backend> Optimizer<B> {
         problem.map_or(Ok(()), Err)?;
 
         // The file can still be rewritten or fail to read, and a mix of two models must not train.
-        self.set_half_loaded(true);
+        self.run.half_loaded = true;
         self.write_parts(file, &parts).map_err(|error| match error {
             Error::Io { .. } | Error::WeightsMismatch(_) => Error::HalfLoaded(error.to_string()),
             other => other,
         })?;
-        self.set_half_loaded(false);
+        self.run.half_loaded = false;
         Ok(matching.unmatched())
     }
 

@@ -4,7 +4,8 @@ use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::file::{StoredTensor, WeightsFile};
 use crate::limits;
-use crate::model::description::{Description, Tensor, TensorId};
+use crate::model::description::Description;
+use crate::model::tensor::{Tensor, TensorId};
 
 /// The most names that a message lists.
 const LISTED: usize = 5;

@@ -5,11 +5,11 @@ use std::ops::Range;
 use super::file::pieces;
 use crate::error::Result;
 use crate::formats::format::Format;
-use crate::model::description::{Tensor, TensorId};
 use crate::model::layout::{Array, Span};
+use crate::model::tensor::{Tensor, TensorId};
 use crate::optimizer::engine::Backend;
 use crate::optimizer::handle::Optimizer;
-use crate::optimizer::transfer::write::check_values;
+use crate::optimizer::transfer::values::check_values;
 
 /// A piece of one tensor's weights.
 pub(super) struct Part {
@@ -49,10 +49,10 @@ impl<B: Backend> Optimizer<B> {
     /// Cuts a tensor's weights into parts, if they can be read or, with `writes`, written.
     pub(super) fn parts(&self, id: TensorId, writes: bool) -> Result<Vec<Part>> {
         let description = self.description();
-        let tensor = description.tensor(id)?;
-        self.backend.check_access(description, id, Array::Weights, writes)?;
+        let (tensor, position) = (description.tensor(id)?, description.position(id)?);
+        self.backend.check_access(&self.run, position, Array::Weights, writes)?;
         let part = |elements| Part {
-            span: Span { elements, ..description.whole(id, Array::Weights) },
+            span: Span { elements, ..description.whole(position, Array::Weights) },
             format: self.weights_format(tensor),
             has_master: description.group_of(tensor).precision.has_master(),
         };
@@ -65,7 +65,7 @@ impl<B: Backend> Optimizer<B> {
         parts: &[&Part],
         sink: impl FnMut(&[u8]) -> Result<()>,
     ) -> Result<()> {
-        self.backend.read(self.description(), &spans(parts), sink).await
+        self.backend.read(&self.run, &spans(parts), sink).await
     }
 
     /// The weights with all their digits, or their average.
@@ -76,21 +76,12 @@ impl<B: Backend> Optimizer<B> {
 
     /// `stored` is `values` in the part's format.
     pub(super) fn write_part(&mut self, part: &Part, values: &[f32], stored: &[u8]) -> Result<()> {
-        let Self { setup, backend } = self;
-        backend.write(&setup.description, &part.span, stored)?;
+        let Self { run, backend } = self;
+        backend.write(run, &part.span, stored)?;
         if part.has_master {
             let master = part.span.of(Array::Master);
-            backend.write(&setup.description, &master, bytemuck::cast_slice(values))?;
+            backend.write(run, &master, bytemuck::cast_slice(values))?;
         }
         Ok(())
-    }
-
-    /// Fails if an earlier load stopped midway.
-    pub(super) fn check_whole(&self) -> Result<()> {
-        self.setup.whole().map(drop)
-    }
-
-    pub(super) fn set_half_loaded(&mut self, half_loaded: bool) {
-        self.setup.half_loaded = half_loaded;
     }
 }

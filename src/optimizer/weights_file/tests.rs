@@ -8,7 +8,8 @@ use super::file::WeightsFile;
 use crate::cpu::backend::CpuOptimizer;
 use crate::error::{Error, Result};
 use crate::files::source::{Source, changed};
-use crate::model::description::{Description, Tensor};
+use crate::model::description::Description;
+use crate::model::tensor::Tensor;
 use crate::rules::sgd::Sgd;
 
 /// Counts as changed once it has been read a number of times.

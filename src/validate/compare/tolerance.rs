@@ -1,11 +1,11 @@
 //! How far rounding may take an array from the reference. `docs/validation.md` gives the reasons.
 
-use super::{Difference, Yardstick};
-use crate::cpu::history::History;
+use super::comparison::{Difference, Yardstick};
 use crate::formats::format::{Format, StateFormat};
-use crate::model::description::Group;
+use crate::model::group::Group;
 use crate::model::layout::Array;
 use crate::model::precision::Rounding;
+use crate::validate::reference::history::History;
 
 /// The least that an error is measured against. It forgives subnormals, which a device may flush.
 const MIN_SCALE: f64 = 1e-30;
@@ -116,7 +116,7 @@ fn worse(a: Option<Difference>, b: Option<Difference>) -> Option<Difference> {
 }
 
 /// The errors that a group's formats explain after some steps.
-pub(crate) struct Tolerance {
+pub(crate) struct Allowance {
     steps: f64,
     /// For narrow weights, their noise as a share of their size.
     weights: f64,
@@ -136,9 +136,9 @@ pub(crate) fn f32_tolerance(steps: u32) -> f64 {
     7.0 * f64::from(steps.max(20)).sqrt() * 2f64.powi(-24)
 }
 
-impl Tolerance {
+impl Allowance {
     pub fn new(group: &Group, steps: u32) -> Self {
-        let (precision, spec) = (group.precision, group.rule.spec());
+        let precision = group.precision;
         let steps = f64::from(steps.max(20));
         let weight_unit = match precision.params {
             _ if precision.has_master() => 0.0,
@@ -147,7 +147,7 @@ impl Tolerance {
             Format::F16 => 2f64.powi(-11),
         };
         let state_unit = match precision.state {
-            _ if spec.keeps == [false; 3] => 0.0,
+            _ if group.rule.arrays().iter().all(Option::is_none) => 0.0,
             StateFormat::F32 => 0.0,
             StateFormat::Bf16 => 2f64.powi(-8),
             StateFormat::Int8 => 2f64.powi(-5),
@@ -162,7 +162,7 @@ impl Tolerance {
             twin: f64::max(state_unit / 8.0, 2f64.powi(-10)) * (steps / 20.0).sqrt(),
             twin_single: f64::max(12.0 * state_unit, 2f64.powi(-10)) * (steps / 20.0).sqrt(),
             weight_unit,
-            takes_sign: spec.takes_sign,
+            takes_sign: group.rule.declaration().takes_sign,
         }
     }
 

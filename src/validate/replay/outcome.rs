@@ -3,10 +3,10 @@
 use std::collections::BTreeMap;
 use std::fmt;
 
-use super::Case;
+use super::case::Case;
 use super::tolerance::largest;
 use crate::error::Result;
-use crate::model::description::TensorId;
+use crate::model::tensor::TensorId;
 use crate::optimizer::engine::Backend;
 use crate::optimizer::handle::Optimizer;
 use crate::step::status::Report;
@@ -158,12 +158,11 @@ impl Case {
         let report = optimizer.report_async().await?;
         let mut outcome =
             Outcome { params: BTreeMap::new(), report, checked: 0, mismatches: Vec::new() };
-        for (id, tensor) in self.description.tensors() {
+        for ((id, tensor), start) in self.description.tensors().zip(&history.starts) {
             let name = &tensor.name;
             let weights = optimizer.read_weights_async(id).await?;
             tensor.check_len("weights", tensor.elements(), weights.len() as u64)?;
-            let of_weights =
-                |expected| tolerance.of_weights(expected, &history.starts[id.0], steps);
+            let of_weights = |expected| tolerance.of_weights(expected, start, steps);
             if let Some(expected) = file.expect.get(name) {
                 outcome.check(Some(name), "weights", &weights, expected, &of_weights(expected));
             }
@@ -173,8 +172,10 @@ impl Case {
                     let missing = || tensor.invalid(format!("the optimizer keeps no {array:?}"));
                     let got = state.arrays.get(array).ok_or_else(missing)?;
                     let peak = history.peaks.get(&(id, array.clone())).copied().unwrap_or(0.0);
-                    let [_, squares, _] = self.description.group_of(tensor).rule.state_names();
-                    let allowed = tolerance.of_state(expected, peak, squares == Some(array));
+                    let declared = self.description.group_of(tensor).rule.declaration().arrays();
+                    let is_square =
+                        declared.iter().any(|known| known.name == array && !known.signed);
+                    let allowed = tolerance.of_state(expected, peak, is_square);
                     outcome.check(Some(name), array, got, expected, &allowed);
                 }
             }

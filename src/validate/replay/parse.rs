@@ -3,12 +3,14 @@
 use rustc_hash::FxHashMap;
 use serde::Deserialize;
 
-use super::Case;
+use super::case::Case;
 use super::file::{File, Keyed, Options, Step};
 use crate::error::{Error, Result};
 use crate::limits;
 use crate::limits::{MAX_CASE_BYTES, MAX_CASE_STEPS, MAX_CASE_WORK};
-use crate::model::description::{Description, Group, GroupId, Tensor};
+use crate::model::description::Description;
+use crate::model::group::{Group, GroupId};
+use crate::model::tensor::Tensor;
 use crate::rules::table::Rule;
 
 /// What handling a tensor in a step costs, in elements.
@@ -137,7 +139,7 @@ impl Names<'_> {
         for (name, arrays) in file.expect_state.iter() {
             let tensor = self.find("`expect_state`", name)?;
             let kept = self.description.group_of(tensor).rule.state_names();
-            let kept: Vec<_> = kept.into_iter().flatten().collect();
+
             for (array, values) in arrays.iter() {
                 if !kept.contains(&array.as_str()) {
                     let problem = format!("`expect_state` names {array:?}, but it keeps {kept:?}");

@@ -1,16 +1,17 @@
 //! The checks that `fusestep verify` runs. Together they use every shader file, with every switch
 //! on and off, and every way to bind a tensor.
 
+use super::check::{Check, Gradients, Tensors};
 use super::placement::Placement;
-use super::{Check, Gradients, Tensors};
 use crate::formats::format::{Format, StateFormat};
-use crate::gpu::device::KernelShape;
-use crate::model::description::Group;
+use crate::gpu::shape::KernelShape;
+use crate::model::group::Group;
 use crate::model::options::{DynamicScale, LossScale, StepOptions};
 use crate::model::precision::{Precision, Rounding};
 use crate::model::schedule::{Decay, Schedule};
 use crate::model::segments::{Restarts, Segment};
 use crate::rules::adam::AdamW;
+use crate::rules::lion::Lion;
 use crate::rules::momentum::Momentum;
 use crate::rules::table::Rule;
 
@@ -67,14 +68,14 @@ fn adamw(precision: Precision) -> Check {
 /// Each rule in each of its [variants](Rule::variants), with every feature, and in every format
 /// that it supports. Then extreme gradients, and every way in which tensors reach a kernel.
 pub fn checks() -> Vec<Check> {
-    [rules(), norms(), schedules(), bindings(), shapes()].concat()
+    [rules(), norms(), schedules(), bindings(), changes(), shapes()].concat()
 }
 
 fn rules() -> Vec<Check> {
     let mut checks: Vec<_> = Rule::variants().into_iter().map(|rule| plain(rule, F32)).collect();
     for name in Rule::all().iter().map(Rule::name) {
         // The first variant with state, since state formats mean nothing without.
-        let has_state = |rule: &Rule| rule.name() == name && rule.state_names() != [None; 3];
+        let has_state = |rule: &Rule| rule.name() == name && !rule.state_names().is_empty();
         let Some(rule) = Rule::variants().into_iter().find(has_state).or(Rule::named(name)) else {
             continue;
         };
@@ -156,6 +157,19 @@ fn bindings() -> Vec<Check> {
         placed(SeparateGrads, dozens(adamw(Precision::BF16))),
     ]);
     checks
+}
+
+fn changes() -> Vec<Check> {
+    let watched = |check: Check| Check {
+        options: StepOptions { statistics: true, ..check.options },
+        ..check
+    };
+    let changed = |check| Check { changes: true, ..watched(check) };
+    vec![
+        watched(full(adamw(F32))),
+        Check { binding_bytes: Some(SMALL_BINDING), ..changed(full(adamw(Precision::COMPACT))) },
+        changed(plain(Lion::default(), Precision { state: StateFormat::Int8, ..F32 })),
+    ]
 }
 
 fn shapes() -> Vec<Check> {

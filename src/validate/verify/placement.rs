@@ -4,8 +4,9 @@ use crate::error::Result;
 use crate::gpu::backend::GpuOptimizer;
 use crate::gpu::device::Gpu;
 use crate::gpu::range::BufferRange;
-use crate::model::description::{Description, Storage};
-use crate::validate::compare::Difference;
+use crate::model::description::Description;
+use crate::model::tensor::Storage;
+use crate::validate::compare::comparison::Difference;
 
 /// What the words around borrowed tensors hold. It is a NaN in every format.
 const GUARD: u32 = 0x7fff_7fff;

@@ -1,20 +1,22 @@
 //! Feeds a check's seeded data to an optimizer and to the reference, and compares them.
 
+use super::changes::{change, check_swap, compare_statistics, first_difference, resize};
+use super::check::{Check, Gradients};
 use super::placement::Loan;
-use super::{Check, Gradients};
-use crate::cpu::backend::{CpuOptimizer, Reference};
+use crate::cpu::backend::CpuOptimizer;
 use crate::error::Result;
 use crate::formats::format::Format;
 use crate::gpu::backend::GpuOptimizer;
 use crate::gpu::device::Gpu;
-use crate::model::description::TensorId;
 use crate::model::precision::Precision;
 use crate::optimizer::blocking::block_on;
 use crate::optimizer::engine::Backend;
-use crate::optimizer::handle::{FRESH_ROW, Optimizer};
+use crate::optimizer::handle::Optimizer;
 use crate::step::status::Report;
+use crate::validate::compare::comparison::{Comparison, Difference};
+use crate::validate::compare::optimizers::{compare_async, compare_with_twin};
 use crate::validate::compare::tolerance::f32_tolerance;
-use crate::validate::compare::{Comparison, Difference, compare_async, compare_with_twin};
+use crate::validate::reference::backend::Reference;
 
 /// The step in which some gradients are not finite.
 const SPOILT_STEP: usize = 2;
@@ -90,7 +92,21 @@ impl Check {
         let mut differences = compare_async(&optimizer, &reference).await?.differences;
         differences
             .extend(self.compare_reports(optimizer.report_async().await?, reference.report()?));
-        differences.extend(compare_gradients(&optimizer, &reference).await?);
+        // A step either zeroes a gradient or leaves its bits alone.
+        let ids: Vec<_> = reference.description().tensors().map(|(id, _)| id).collect();
+        let (grads, expected) =
+            (optimizer.read_grads_async(&ids).await?, reference.read_grads(&ids)?);
+        differences.extend(first_difference(
+            reference.description(),
+            "gradients",
+            &grads,
+            &expected,
+        ));
+        differences.extend(compare_statistics(&optimizer, &reference, self.group.precision).await?);
+        if self.options.ema_decay.is_some() {
+            let format = optimizer.description().first_group().precision.params;
+            differences.extend(check_swap(&mut optimizer, format).await?);
+        }
         if self.group.precision != Precision::default() {
             let mut twin = CpuOptimizer::new(self.description())?;
             self.drive(&mut twin, |_, step| Ok(scales[step])).await?;
@@ -140,10 +156,13 @@ impl Check {
         for step in 0..self.steps as usize {
             scales.push(loss_scale(optimizer, step)?);
             if self.resizes && step == self.steps as usize / 2 {
-                resize(optimizer, ids[0], &mut random).await?;
+                resize(optimizer, ids[0], &mut random.0).await?;
             }
-            for &id in &ids {
-                let tensor = optimizer.description().tensor(id)?.clone();
+            if self.changes {
+                change(optimizer, self.group, step)?;
+            }
+            for tensor in optimizer.description().tensors.clone() {
+                let id = tensor.id();
                 let grads = random.gradients(self.gradients, step, tensor.elements(), scales[step]);
                 optimizer.write_grads(id, &grads)?;
                 optimizer.set_frozen(id, tensor.name == "resting" && step % 3 == 1)?;
@@ -162,38 +181,4 @@ impl Check {
         }
         Ok(scales)
     }
-}
-
-/// Shuffles and grows the rows, with some fresh ones and one origin out of range.
-async fn resize<B: Backend>(
-    optimizer: &mut Optimizer<B>,
-    id: TensorId,
-    random: &mut Random,
-) -> Result<()> {
-    let rows = optimizer.description().tensor(id)?.rows() as u32;
-    let mut origins: Vec<_> = (0..rows + rows / 3).map(|_| random.0.u32(..rows)).collect();
-    origins.iter_mut().step_by(9).for_each(|origin| *origin = FRESH_ROW);
-    origins[1] = rows;
-    optimizer.backend.resize(&mut optimizer.setup, &[id], &origins).await
-}
-
-/// A step either zeroes a gradient or leaves its bits alone.
-async fn compare_gradients<B: Backend>(
-    optimizer: &Optimizer<B>,
-    reference: &Reference,
-) -> Result<Option<Difference>> {
-    let (ids, tensors): (Vec<_>, Vec<_>) = reference.description().tensors().unzip();
-    let arrays =
-        optimizer.read_grads_async(&ids).await?.into_iter().zip(reference.read_grads(&ids)?);
-    Ok(arrays.zip(tensors).find_map(|((got, expected), tensor)| {
-        let index = (0..got.len()).find(|&at| got[at].to_bits() != expected[at].to_bits())?;
-        let difference = Difference::of(
-            &tensor.name,
-            "gradients",
-            got[index].into(),
-            expected[index].into(),
-            0.0,
-        );
-        Some(Difference { index, ..difference })
-    }))
 }

@@ -180,8 +180,7 @@ impl Arguments {
             for precision in self.precisions() {
                 let group = Group::new(rule).precision(precision);
                 let bare = Mode { group, options: StepOptions::default() };
-                let matters =
-                    precision.state == StateFormat::F32 || rule.state_names() != [None; 3];
+                let matters = precision.state == StateFormat::F32 || !rule.state_names().is_empty();
                 // A sweep passes over state formats that are refused or make no difference.
                 if !self.all || (matters && bare.check(masked_row_len).is_ok()) {
                     modes.extend(clips.iter().map(|&clip| Mode { group, options: options(clip) }));

@@ -1,13 +1,11 @@
 //! What the reference remembers of its run, so that [`compare`](crate::compare) can weigh an
 //! error against how far the weights moved and how large the values were.
 
-use super::store::{Store, cast};
-use crate::math::number::Float;
-use crate::model::description::{Description, Tensor, TensorId};
 use crate::model::layout::{Array, PerArray, Span};
+use crate::model::tensor::Tensor;
 
 /// In a tensor with fewer elements, all values may happen to be near zero after the last step.
-const FEW: u64 = 64;
+const FEW: usize = 64;
 
 /// One tensor's history.
 #[derive(Clone, Default)]
@@ -25,21 +23,19 @@ impl History {
         self.start.get(element).map_or(0.0, |&weight| weight.into())
     }
 
-    /// `bytes` are f32 weights.
-    pub(super) fn restart(&mut self, span: &Span, bytes: &[u8]) {
-        let elements = span.elements.start as usize..span.elements.end as usize;
-        self.start.resize(self.start.len().max(elements.end), 0.0);
-        bytemuck::cast_slice_mut(&mut self.start[elements]).copy_from_slice(bytes);
+    pub(super) fn restart(&mut self, span: &Span, weights: &[f32]) {
+        self.start.resize(self.start.len().max(span.indices().end), 0.0);
+        self.start[span.indices()].copy_from_slice(weights);
     }
 
-    pub(super) fn observe<T: Float>(&mut self, store: &Store<T>, of: &Description, id: TensorId) {
-        let tensor = &of.tensors[id.0];
-        let layout = of.layout(tensor);
-        let tracked = [Array::Weights].into_iter().chain(Array::STATE);
-        for array in tracked.filter(|&array| tensor.elements() < FEW && layout[array].is_some()) {
-            let values = cast::<T>(store.span(of, &of.whole(id, array)));
-            for (element, value) in values.iter().map(|&value| value.into()).enumerate() {
-                self.peaks[array] = self.peaks[array].max(f64::abs(value));
+    pub(super) fn observe(&mut self, arrays: &PerArray<Vec<f64>>) {
+        for array in [Array::Weights]
+            .into_iter()
+            .chain(Array::STATE)
+            .filter(|&array| arrays[array].len() < FEW)
+        {
+            for (element, value) in arrays[array].iter().enumerate() {
+                self.peaks[array] = self.peaks[array].max(value.abs());
                 if array == Array::Weights {
                     self.farthest = self.farthest.max((value - self.start(element)).abs());
                 }

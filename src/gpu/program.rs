@@ -1,0 +1,241 @@
+//! The dispatches of a step or a swap, with the tables and bind groups that they need.
+
+use rustc_hash::FxHashMap;
+
+use super::batch::{Dispatch, batch_sites};
+use super::control::SharedBuffers;
+use super::device::Gpu;
+use super::parts::{Parts, parts_in_swap};
+use super::pipelines::{Access, CONTROL, dispatch};
+use super::plan::{Site, make_plan};
+use super::range::BufferRange;
+use super::settings::{GROUPS_OFFSET, settings_table};
+use super::shader::{CONTROL_THREADS, Shader};
+use super::store::GpuHome;
+use super::table::plan_table;
+use super::variant::Pass;
+use crate::error::Result;
+use crate::model::description::Description;
+use crate::optimizer::engine::Swap;
+use crate::optimizer::run::Run;
+
+/// The size of the shader's `Totals`.
+const PARTIAL_BYTES: u64 = 12;
+/// The bytes bound for a [`DispatchEntry`](super::table::DispatchEntry).
+const DISPATCH_BYTES: u64 = 16;
+
+#[derive(Debug)]
+struct Launch {
+    pipeline: wgpu::ComputePipeline,
+    tables: wgpu::BindGroup,
+    data: wgpu::BindGroup,
+    dispatch_offset: u32,
+    workgroups: u32,
+}
+
+/// The kernels that work in chunks, for one choice of which tensors take part and where they are.
+#[derive(Debug)]
+struct Launches {
+    table: wgpu::Buffer,
+    partials: wgpu::Buffer,
+    partial_count: u32,
+    measures: Vec<Launch>,
+    updates: Vec<Launch>,
+    /// Kept for the next program: gradients that move mostly stay in the same buffers.
+    data: FxHashMap<(Vec<Access>, Vec<BufferRange>), wgpu::BindGroup>,
+}
+
+impl Launches {
+    fn new(
+        gpu: &Gpu,
+        shared: &SharedBuffers,
+        run: &Run<GpuHome>,
+        parts: &Parts,
+        old: Option<&Self>,
+    ) -> Result<Self> {
+        let plan = make_plan(gpu, run, parts);
+        let (mut planned, mut seats) = (Vec::new(), Vec::new());
+        if run.description.options.measures() {
+            let measure = |site: &Site| {
+                (site.variant.pass == Pass::Update).then(|| site.variant.measure(gpu.shape))
+            };
+            seats.push(batch_sites(gpu, &plan.sites, measure, &mut planned));
+        }
+        seats.push(batch_sites(gpu, &plan.sites, |site| Some(site.variant), &mut planned));
+        let table = plan_table(gpu, run, parts, &plan, &planned, &seats)?;
+
+        let partial_bytes = PARTIAL_BYTES * u64::from(table.partials.max(1));
+        gpu.check_fits("the partial sums of the gradient norm", partial_bytes)?;
+        let reusable =
+            old.map(|old| old.partials.clone()).filter(|old| old.size() >= partial_bytes);
+        let mut launches = Self {
+            table: gpu.constant("fusestep plan", &table.words)?,
+            partials: reusable.unwrap_or_else(|| {
+                gpu.storage("fusestep partial sums", partial_bytes, wgpu::BufferUsages::empty())
+            }),
+            partial_count: table.partials,
+            measures: Vec::new(),
+            updates: Vec::new(),
+            data: FxHashMap::default(),
+        };
+        let stride = (gpu.limits.min_uniform_buffer_offset_alignment as usize / 4).max(4);
+        let mut words = vec![0; stride * table.dispatches.len()];
+        for (words, entry) in words.chunks_mut(stride).zip(&table.dispatches) {
+            words[..2].copy_from_slice(bytemuck::cast_slice(&[*entry]));
+        }
+        let dispatches = gpu.constant("fusestep dispatches", &words)?;
+
+        let mut tables = FxHashMap::default();
+        for (index, (Dispatch { variant, bindings }, entry)) in
+            planned.into_iter().zip(table.dispatches).enumerate()
+        {
+            let measures = variant.pass == Pass::Measure;
+            let tables = tables.entry(variant.tables()).or_insert_with_key(|accesses| {
+                let ranges = [
+                    BufferRange::whole(if measures { &launches.partials } else { &shared.control }),
+                    BufferRange::whole(&launches.table),
+                    BufferRange::new(&dispatches, 0, DISPATCH_BYTES),
+                    BufferRange::whole(&shared.loss_scale),
+                ];
+                gpu.pipelines.bind(accesses, &ranges[..accesses.len()])
+            });
+            let ranges = bindings
+                .into_iter()
+                .enumerate()
+                .map(|(slot, range)| range.unwrap_or_else(|| shared.placeholder(slot)));
+            let key = (variant.data(), ranges.collect::<Vec<_>>());
+            let known = old.and_then(|old| old.data.get(&key).cloned());
+            let data = known.unwrap_or_else(|| gpu.pipelines.bind(&key.0, &key.1));
+            launches.data.insert(key, data.clone());
+            let launch = Launch {
+                pipeline: gpu.pipelines.get(Shader::Chunked(variant))?,
+                tables: tables.clone(),
+                data,
+                dispatch_offset: (4 * stride * index) as u32,
+                workgroups: entry.chunks,
+            };
+            if measures { &mut launches.measures } else { &mut launches.updates }.push(launch);
+        }
+        Ok(launches)
+    }
+}
+
+fn launch_all(pass: &mut wgpu::ComputePass, launches: &[Launch]) {
+    for launch in launches {
+        pass.set_pipeline(&launch.pipeline);
+        pass.set_bind_group(0, &launch.tables, &[launch.dispatch_offset]);
+        pass.set_bind_group(1, &launch.data, &[]);
+        dispatch(pass, launch.workgroups);
+    }
+}
+
+fn begin_pass(encoder: &mut wgpu::CommandEncoder) -> wgpu::ComputePass<'_> {
+    encoder.begin_compute_pass(&wgpu::ComputePassDescriptor {
+        label: Some("fusestep"),
+        timestamp_writes: None,
+    })
+}
+
+/// A whole step, apart from its numbers.
+#[derive(Debug)]
+pub(super) struct Program {
+    launches: Launches,
+    tensors: u32,
+    decide: wgpu::ComputePipeline,
+    /// One for each rule's maths.
+    prepares: Vec<wgpu::ComputePipeline>,
+    /// Adds up each tensor's statistics.
+    tally: Option<wgpu::ComputePipeline>,
+}
+
+impl Program {
+    pub fn new(
+        gpu: &Gpu,
+        shared: &SharedBuffers,
+        run: &Run<GpuHome>,
+        parts: &Parts,
+        old: Option<&Self>,
+    ) -> Result<Self> {
+        let Description { options, tensors, .. } = &run.description;
+        let mut rules = Vec::new();
+        for neighbours in tensors.chunk_by(|a, b| a.group == b.group) {
+            let rule = run.description.group_of(&neighbours[0]).rule.declaration();
+            rules.extend((!rules.contains(&rule)).then_some(rule));
+        }
+        Ok(Self {
+            launches: Launches::new(gpu, shared, run, parts, old.map(|old| &old.launches))?,
+            tensors: tensors.len() as u32,
+            decide: gpu.pipelines.get(Shader::decide(options))?,
+            prepares: rules
+                .into_iter()
+                .map(|rule| gpu.pipelines.get(Shader::Prepare(rule)))
+                .collect::<Result<_>>()?,
+            tally: options
+                .statistics
+                .then(|| gpu.pipelines.get(Shader::tally(gpu.shape)))
+                .transpose()?,
+        })
+    }
+
+    pub fn dispatches(&self) -> usize {
+        let Launches { measures, updates, .. } = &self.launches;
+        measures.len() + 1 + self.prepares.len() + updates.len() + usize::from(self.tally.is_some())
+    }
+
+    pub fn bytes(&self) -> u64 {
+        self.launches.table.size() + self.launches.partials.size()
+    }
+
+    /// The numbers of a step, in a buffer of their own.
+    pub fn bind_settings(
+        &self,
+        gpu: &Gpu,
+        shared: &SharedBuffers,
+        description: &Description,
+    ) -> Result<wgpu::BindGroup> {
+        let words = settings_table(description, self.launches.partial_count);
+        gpu.check_fits("the table of groups", size_of_val(&words[..]) as u64)?;
+        let settings = gpu.constant("fusestep settings", &words)?;
+        let ranges = [
+            BufferRange::whole(&shared.control),
+            BufferRange::new(&settings, 0, GROUPS_OFFSET),
+            BufferRange::whole(&self.launches.partials),
+            BufferRange::whole(&self.launches.table),
+            BufferRange::new(&settings, GROUPS_OFFSET, settings.size() - GROUPS_OFFSET),
+            BufferRange::whole(&self.launches.table),
+            BufferRange::whole(&shared.loss_scale),
+        ];
+        Ok(gpu.pipelines.bind(&CONTROL, &ranges))
+    }
+
+    /// Measures, decides and updates.
+    pub fn record(&self, settings: &wgpu::BindGroup, encoder: &mut wgpu::CommandEncoder) {
+        let control = |pass: &mut wgpu::ComputePass, pipeline, workgroups| {
+            pass.set_pipeline(pipeline);
+            pass.set_bind_group(0, settings, &[]);
+            dispatch(pass, workgroups);
+        };
+        let pass = &mut begin_pass(encoder);
+        launch_all(pass, &self.launches.measures);
+        control(pass, &self.decide, 1);
+        for prepare in &self.prepares {
+            control(pass, prepare, self.tensors.div_ceil(CONTROL_THREADS));
+        }
+        launch_all(pass, &self.launches.updates);
+        if let Some(tally) = &self.tally {
+            control(pass, tally, self.tensors);
+        }
+    }
+}
+
+pub(super) fn record_swap(
+    gpu: &Gpu,
+    shared: &SharedBuffers,
+    run: &Run<GpuHome>,
+    swap: Swap,
+    encoder: &mut wgpu::CommandEncoder,
+) -> Result<()> {
+    let launches = Launches::new(gpu, shared, run, &parts_in_swap(gpu, run, swap)?, None)?;
+    launch_all(&mut begin_pass(encoder), &launches.updates);
+    Ok(())
+}
