@@ -7,10 +7,18 @@ const SIGN = 0x80000000u;
 const EXPONENT = 0x7f800000u;
 const MAX_COUNT = 0xffffffffu;
 
-// Four neighbouring elements: the weight, and the rule's arrays in the order of its declaration.
+// The rule's arrays in the order of its declaration. Some compilers put a WGSL array in memory, so
+// this is a struct.
+struct State {
+    slot_0: vec4f,
+    slot_1: vec4f,
+    slot_2: vec4f,
+}
+
+// Four neighbouring elements.
 struct Lanes {
     weight: vec4f,
-    state: array<vec4f, 3>,
+    state: State,
 }
 
 fn workgroup_index(id: vec3u, grid: vec3u) -> u32 {

@@ -1,12 +1,18 @@
 // One quad's step: load, widen, apply the rule, round once, store. Twin: src/cpu/cursor.rs.
 
+struct StateWords {
+    slot_0: vec4u,
+    slot_1: vec4u,
+    slot_2: vec4u,
+}
+
 // A quad's words in each array, as they were loaded or as they will be stored.
 struct Words {
     grads: vec4u,
     weights: vec4u,
     master: vec4u,
     average: vec4u,
-    state: array<vec4u, 3>,
+    state: StateWords,
 }
 
 struct Outcome {
@@ -25,7 +31,7 @@ fn load_quad(chunk: Chunk, quad: Quad) -> Words {
         load_weights(chunk, quad),
         load_master(chunk, quad),
         load_average(chunk, quad),
-        array(load_state_0(chunk, quad), load_state_1(chunk, quad), load_state_2(chunk, quad)),
+        StateWords(load_state_0(chunk, quad), load_state_1(chunk, quad), load_state_2(chunk, quad)),
     );
 }
 
@@ -64,7 +70,7 @@ fn step_quad(chunk: Chunk, quad: Quad, numbers: Numbers, stored: Words) -> Outco
     if MAX_WEIGHT < HUGE {
         x.weight = clamp(x.weight, vec4(-MAX_WEIGHT), vec4(MAX_WEIGHT));
     }
-    x.state = array(select(old.state[0], x.state[0], moves), select(old.state[1], x.state[1], moves), x.state[2]);
+    x.state = State(select(old.state.slot_0, x.state.slot_0, moves), select(old.state.slot_1, x.state.slot_1, moves), x.state.slot_2);
     let weight = select(bitcast<vec4u>(old.weight), bitcast<vec4u>(x.weight), moves);
 
     let noise = quad_noise(step.noise_key, first_element(chunk, quad));

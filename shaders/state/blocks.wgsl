@@ -41,34 +41,34 @@ fn open_state(chunk: Chunk, thread: u32, whole: u32) -> u32 {
     return workgroupUniformLoad(&attended_rounds);
 }
 
-fn widen_state(chunk: Chunk, quad: Quad, stored: Words) -> array<vec4f, 3> {
+fn widen_state(chunk: Chunk, quad: Quad, stored: Words) -> State {
     let tops = int8_unpack(old_scales[block_of(chunk, quad)]);
-    let signed = int8_decode_signed(stored.state[0].x, tops);
+    let signed = int8_decode_signed(stored.state.slot_0.x, tops);
     if !HAS_SECOND {
-        return array(signed, vec4(0.0), vec4(0.0));
+        return State(signed, vec4(0.0), vec4(0.0));
     }
-    let root = int8_decode_root(stored.state[1].x, tops);
-    return array(signed * root, root * root, vec4(0.0));
+    let root = int8_decode_root(stored.state.slot_1.x, tops);
+    return State(signed * root, root * root, vec4(0.0));
 }
 
 // The codes must wait for the block's peaks, so this gives the floats that they will stand for.
-fn narrow_state(stored: Words, x: Lanes, noise: vec4u, moves: vec4<bool>) -> array<vec4u, 3> {
-    var signed = x.state[0];
+fn narrow_state(stored: Words, x: Lanes, noise: vec4u, moves: vec4<bool>) -> StateWords {
+    var signed = x.state.slot_0;
     var root = vec4(0.0);
     if HAS_SECOND {
         // A zero root is common, as in the unused rows of an embedding, so it must not need guards.
-        root = sqrt(x.state[1]);
+        root = sqrt(x.state.slot_1);
         signed = select(vec4(0.0), signed / root, root > vec4(0.0));
     }
     unguarded_size += largest_magnitude(signed) + largest_magnitude(root);
-    return array(bitcast<vec4u>(signed), bitcast<vec4u>(root), vec4(0u));
+    return StateWords(bitcast<vec4u>(signed), bitcast<vec4u>(root), vec4(0u));
 }
 
 // Tells the block's other threads of the quad's peaks, or that it needs guards.
 fn announce(chunk: Chunk, quad: Quad, outcome: Outcome) {
     let block = block_of(chunk, quad);
-    let signed = largest_magnitude(bitcast<vec4f>(outcome.words.state[0]));
-    let own = bitcast<vec2u>(vec2(signed, largest_magnitude(bitcast<vec4f>(outcome.words.state[1]))));
+    let signed = largest_magnitude(bitcast<vec4f>(outcome.words.state.slot_0));
+    let own = bitcast<vec2u>(vec2(signed, largest_magnitude(bitcast<vec4f>(outcome.words.state.slot_1))));
     atomicMax(&signed_peaks[block], select(own.x | select(0u, SIGN, guarded), SIGN, outcome.needs_guards));
     if HAS_SECOND {
         atomicMax(&root_peaks[block], select(own.y, 0u, outcome.needs_guards));
@@ -95,8 +95,8 @@ fn store_state(chunk: Chunk, quad: Quad, outcome: Outcome, present: bool) -> boo
     }
     let tops = tops_of(peak);
     let gain = SIGNED_TOP / bitcast<f32>(tops.x);
-    let signed = bitcast<vec4f>(outcome.words.state[0]);
-    let root = bitcast<vec4f>(outcome.words.state[1]);
+    let signed = bitcast<vec4f>(outcome.words.state.slot_0);
+    let root = bitcast<vec4f>(outcome.words.state.slot_1);
     store_state_0(chunk, quad, vec4(int8_encode_signed(signed, gain, lower_noise(outcome.noise))));
     store_state_1(chunk, quad, vec4(int8_encode_root(root, tops, upper_noise(outcome.noise))));
     return true;

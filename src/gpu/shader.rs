@@ -168,7 +168,7 @@ fn rule_source(rule: &Declaration, keeps: [bool; MAX_ARRAYS]) -> String {
         let _ = writeln!(source, "var<private> {}: f32;", scalar.name);
     }
     let values = list(arrays.clone().map(|array| format!("{}: vec4f", array.name)));
-    let named = list((0..arrays.len()).map(|slot| format!("x.state[{slot}]")));
+    let named = list((0..arrays.len()).map(|slot| format!("x.state.slot_{slot}")));
     let unnamed =
         padded(&mut arrays.map(|array| format!("y.{}", array.name)), MAX_ARRAYS, "vec4f()");
     let options = list(
@@ -198,7 +198,7 @@ fn prepare_any_rule(options: array<vec4f, 2>, tick: Tick, running: ptr<function,
 }}
 fn apply_any_rule(options: array<vec4f, 2>, scalars: vec4f, column: vec4f, grad: vec4f, x: Lanes) -> Lanes {{
     let y = apply_rule(Options({options}), Scalars({scalars}), column, grad, Values(x.weight, {named}));
-    return Lanes(y.weight, array({unnamed}));
+    return Lanes(y.weight, State({unnamed}));
 }}
 "
     )
