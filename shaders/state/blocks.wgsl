@@ -8,12 +8,16 @@
 const GUARDED_SWEEPS = 2u;
 const BLOCKS = THREADS * ROUNDS / 8u;
 
+struct Block {
+    old_scales: u32,
+    // The bits of the largest magnitudes so far, which compare as the floats do. The sign bit of
+    // the signed peak marks a block that needs guards.
+    signed_peak: atomic<u32>,
+    root_peak: atomic<u32>,
+}
+
 var<workgroup> attended_rounds: u32;
-var<workgroup> old_scales: array<u32, BLOCKS>;
-// The bits of the largest magnitudes so far, which compare as the floats do. The sign bit of a
-// signed peak marks a block that needs guards.
-var<workgroup> signed_peaks: array<atomic<u32>, BLOCKS>;
-var<workgroup> root_peaks: array<atomic<u32>, BLOCKS>;
+var<workgroup> blocks: array<Block, BLOCKS>;
 
 fn block_of(chunk: Chunk, quad: Quad) -> u32 {
     // Only a round without a quad is out of range.
@@ -30,9 +34,9 @@ fn open_state(chunk: Chunk, thread: u32, whole: u32) -> u32 {
     // A ragged last quad needs guards, and so does its block.
     let ragged = select(BLOCKS, (chunk.len / 4u - chunk.quad) / 8u, chunk.len % 4u != 0u);
     for (var block = thread; block < block_count(chunk); block += THREADS) {
-        old_scales[block] = state_buffer_0[chunk.scales + chunk.quad / 8u + block];
-        atomicExchange(&signed_peaks[block], select(0u, SIGN, block == ragged));
-        atomicExchange(&root_peaks[block], 0u);
+        blocks[block].old_scales = state_buffer_0[chunk.scales + chunk.quad / 8u + block];
+        atomicExchange(&blocks[block].signed_peak, select(0u, SIGN, block == ragged));
+        atomicExchange(&blocks[block].root_peak, 0u);
     }
     if thread == 0u {
         attended_rounds = rounds_inside(chunk, 0u);
@@ -42,7 +46,7 @@ fn open_state(chunk: Chunk, thread: u32, whole: u32) -> u32 {
 }
 
 fn widen_state(chunk: Chunk, quad: Quad, stored: Words) -> State {
-    let tops = int8_unpack(old_scales[block_of(chunk, quad)]);
+    let tops = int8_unpack(blocks[block_of(chunk, quad)].old_scales);
     let signed = int8_decode_signed(stored.state.slot_0.x, tops);
     if !HAS_SECOND {
         return State(signed, vec4(0.0), vec4(0.0));
@@ -69,9 +73,9 @@ fn announce(chunk: Chunk, quad: Quad, outcome: Outcome) {
     let block = block_of(chunk, quad);
     let signed = largest_magnitude(bitcast<vec4f>(outcome.words.state.slot_0));
     let own = bitcast<vec2u>(vec2(signed, largest_magnitude(bitcast<vec4f>(outcome.words.state.slot_1))));
-    atomicMax(&signed_peaks[block], select(own.x | select(0u, SIGN, guarded), SIGN, outcome.needs_guards));
+    atomicMax(&blocks[block].signed_peak, select(own.x | select(0u, SIGN, guarded), SIGN, outcome.needs_guards));
     if HAS_SECOND {
-        atomicMax(&root_peaks[block], select(own.y, 0u, outcome.needs_guards));
+        atomicMax(&blocks[block].root_peak, select(own.y, 0u, outcome.needs_guards));
     }
 }
 
@@ -80,11 +84,12 @@ fn wait_for_neighbours() {
 }
 
 fn peaks(block: u32) -> vec2u {
-    return vec2(atomicLoad(&signed_peaks[block]), atomicLoad(&root_peaks[block]));
+    return vec2(atomicLoad(&blocks[block].signed_peak), atomicLoad(&blocks[block].root_peak));
 }
 
 fn tops_of(peak: vec2u) -> vec2u {
-    return int8_tops(bitcast<vec2f>(vec2(peak.x & ~SIGN, peak.y)), HAS_SECOND);
+    let peaks = bitcast<vec2f>(peak);
+    return int8_tops(vec2(abs(peaks.x), peaks.y), HAS_SECOND);
 }
 
 // If any quad of a block needs guards, none of them is stored.
