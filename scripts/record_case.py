@@ -22,6 +22,7 @@ RULES: dict[str, type[optim.Optimizer]] = {
     "sgd": optim.SGD,
     "adam": optim.Adam,
     "adamw": optim.AdamW,
+    "nadam": optim.NAdam,
     "rmsprop": optim.RMSprop,
     "adagrad": optim.Adagrad,
 }
@@ -30,7 +31,7 @@ _NOT_MATHEMATICAL = {"params", "foreach", "fused", "capturable", "differentiable
 
 
 def state_arrays(optimizer: optim.Optimizer, param: Tensor) -> dict[str, Tensor]:
-    """The per-element state that `optimizer` keeps for `param`."""
+    """The state that `optimizer` keeps for `param`, besides the step count."""
     state = optimizer.state.get(param, {})
     return {key: x for key, x in state.items() if key != "step" and x is not None}
 

@@ -75,7 +75,9 @@ class Checkpoint:
         return None if weights is None else average.where(started, weights)
 
     def state(self, name: str, shape: list[int], kinds: list[str]) -> dict[str, Tensor]:
-        """The named arrays of state, in f32."""
+        """The named state, in f32. A tensor that has never trained has none."""
+        if not any(f"{kind}/{name}" in self.arrays for kind in kinds):
+            return {}
         arrays = [self.arrays[f"{kind}/{name}"] for kind in kinds]
         if f"scales/{name}" in self.arrays:
             moments = _decode_int8(self.arrays[f"scales/{name}"], *arrays)

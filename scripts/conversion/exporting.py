@@ -10,9 +10,9 @@ from torch import Tensor
 from .checkpoint import Checkpoint
 from .rules import (
     STATE,
-    array_names,
     options_for_torch,
     options_from_torch,
+    state_shapes,
     with_tuples,
 )
 from .run import Run, advance_scheduler, plain_name, scheduler_position
@@ -24,15 +24,24 @@ class Export:
     def __init__(self, checkpoint: Checkpoint) -> None:
         self.checkpoint, self.manifest = checkpoint, checkpoint.manifest
         self.members = {member["name"]: member for member in self.manifest["tensors"]}
-        self.options = {
-            index: options_for_torch(self.manifest["groups"][index]["rule"])
-            for index in {member["group"] for member in self.members.values()}
-        }
+        self.options = {name: self._own_options(name) for name in self.members}
         rules = {options["rule"] for options in self.options.values()}
         if len(rules) != 1:
             raise ValueError("a torch.optim optimizer needs tensors, all with one rule")
         self.rule: str = rules.pop()
         self.origin: Json = self.manifest.get("origin") or {}
+
+    def _own_options(self, name: str) -> Json:
+        """Those of the tensor's group, with the tensor's own factor on the rate."""
+        options = options_for_torch(self._saved_rule(name))
+        return options | {"lr": options["lr"] * self._lr_scale(name)}
+
+    def _saved_rule(self, name: str) -> Json:
+        rule: Json = self.manifest["groups"][self.members[name]["group"]]["rule"]
+        return rule
+
+    def _lr_scale(self, name: str) -> float:
+        return float(self.members[name].get("lr_scale", 1))
 
     def original_names(self) -> list[str] | None:
         """The order of the optimizer that the run came from, if it still applies."""
@@ -66,6 +75,11 @@ class Export:
             options_from_torch(self.rule, group)
         weights = {}
         for plain, name in own.items():
+            if run.schedulers and self._lr_scale(name) != 1:
+                raise ValueError(
+                    f"{name!r} has an lr_scale, which the run's scheduler would undo:"
+                    " convert without the scheduler, and make a new one"
+                )
             if list(run.model[plain].shape) != self.members[name]["shape"]:
                 raise ValueError(f"{name!r} has another shape in the checkpoint")
             if with_weights:
@@ -103,24 +117,27 @@ class Export:
         left = iter(names)
         original = self.origin["groups"] if self.original_names() else []
         layout = [(x["options"], list(islice(left, len(x["names"])))) for x in original]
-        if layout and all(self._share_options(own) for _, own in layout):
+        if layout and all(self._odd_one(own) is None for _, own in layout):
             return layout
-        by_group: dict[int, list[str]] = {}
+        by_group: dict[tuple[int, float], list[str]] = {}
         for name in names:
-            by_group.setdefault(self.members[name]["group"], []).append(name)
+            key = self.members[name]["group"], self._lr_scale(name)
+            by_group.setdefault(key, []).append(name)
         return [({}, own) for own in by_group.values()]
 
-    def _share_options(self, names: list[str]) -> bool:
-        options = [self.options[self.members[name]["group"]] for name in names]
-        return all(other == options[0] for other in options)
+    def _odd_one(self, names: list[str]) -> str | None:
+        """The first of these tensors that cannot share a group with the first."""
+        odd = (x for x in names if self.options[x] != self.options[names[0]])
+        return next(odd, None)
 
     def _state_dict(self, groups: list[Json], names: list[list[str]]) -> Json:
         """`groups` with the checkpoint's options, and the state of their parameters."""
         updated, state = [], {}
         for group, own in zip(groups, names, strict=True):
-            if not self._share_options(own):
+            if (odd := self._odd_one(own)) is not None:
                 raise ValueError(
-                    f"the group of {own[0]!r} has mixed options in fusestep"
+                    f"{own[0]!r} and {odd!r} share a group in PyTorch, but differ in"
+                    " their options or their lr_scale in fusestep"
                 )
             updated.append(group | (self._group_options(group, own[0]) if own else {}))
             for key, name in zip(group["params"], own, strict=True):
@@ -137,12 +154,11 @@ class Export:
         return {"state": state, "param_groups": updated}
 
     def _group_options(self, group: Json, name: str) -> Json:
-        index = self.members[name]["group"]
-        options = {k: x for k, x in self.options[index].items() if k != "rule"}
+        options = {k: x for k, x in self.options[name].items() if k != "rule"}
         schedule = (self.manifest.get("options") or {}).get("schedule", _PLAIN_SCHEDULE)
         # Without a schedule here, the rate may be one that PyTorch had scheduled.
         initial = options["lr"]
-        if schedule == _PLAIN_SCHEDULE:
+        if schedule == _PLAIN_SCHEDULE and self._lr_scale(name) == 1:
             initial = plain_option(group.get("initial_lr", initial))
         rate = options["lr"] * self.checkpoint.rate_factor()
         # A captured or compiled step needs its rate to stay a tensor.
@@ -151,15 +167,20 @@ class Export:
         return options | {"lr": rate, "initial_lr": initial}
 
     def _state(self, name: str) -> dict[str, Tensor]:
-        member, declared = self.members[name], STATE[self.rule]
-        kinds = array_names(self.options[member["group"]])
-        state = self.checkpoint.state(name, member["shape"], kinds)
+        shape, options = self.members[name]["shape"], self.options[name]
+        declared, shapes = STATE[self.rule], state_shapes(options, shape)
+        state = self.checkpoint.state(name, shape, list(shapes))
         step = self.checkpoint.arrays[f"step/{name}"].float()
-        own_rule = self.manifest["groups"][member["group"]]["rule"]["rule"]
-        is_fresh = own_rule == "sgd" or not any(x.any() for x in state.values())
+        own_rule = self._saved_rule(name)["rule"]
+        is_fresh = own_rule == "sgd" or not any(
+            x.any() for kind, x in state.items() if kind not in declared.scalars
+        )
         # PyTorch makes state in the first step, and SGD treats that step differently.
         if step == 0 and is_fresh and own_rule != "momentum" and not declared.starts:
             return {}
+        for kind in shapes.keys() - state.keys():
+            start = options[declared.starts[kind]] if declared.starts else 0
+            state[kind] = torch.full(shapes[kind], float(start))
         return state | {"step": step} if declared.counts_steps else state
 
     def _scaler(self) -> Json:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from . import pickles
 from .checkpoint import Checkpoint
-from .rules import STATE, array_names, json_options, options_from_torch
+from .rules import json_options, options_from_torch, state_shapes
 from .run import Run, plain_name
 
 _FORMATS = {torch.float32: "f32", torch.bfloat16: "bf16", torch.float16: "f16"}
@@ -95,23 +95,23 @@ def _frozen(run: Run, members: list[dict[str, Json]]) -> Collection[str]:
 def _arrays(
     name: str, weights: Tensor, options: Json, state: Json, average: Tensor | None
 ) -> dict[str, Tensor]:
-    kinds, starts = array_names(options), STATE[options["rule"]].starts
+    shapes = state_shapes(options, list(weights.shape))
     held = {key for key, x in state.items() if x is not None}
-    if held and held - {"step"} != set(kinds):
+    if held and held - {"step"} != shapes.keys():
         raise ValueError(
-            f"{name!r} has the state {sorted(held)}, but its options need {kinds}"
+            f"{name!r} has the state {sorted(held)}, but its options need {list(shapes)}"
         )
     own = {"weights": weights}
-    for kind in kinds:
-        start = float(options[starts[kind]]) if kind in starts else 0.0
-        own[kind] = state[kind].float() if held else torch.full(weights.shape, start)
+    # A parameter that has never stepped gets its state in its first step.
+    if _steps(state):
+        own |= {kind: torch.as_tensor(state[kind]).float() for kind in shapes}
     if average is not None:
         # All-zero bits would mean that there is no average yet.
         own["average"] = average.float().masked_fill(average == 0, -0.0)
     arrays = {f"step/{name}": torch.tensor(_steps(state), dtype=torch.uint32)}
     for kind, array in own.items():
-        if array.shape != weights.shape:
-            raise ValueError(f"{kind} does not have the shape of {name!r}")
+        if list(array.shape) != shapes.get(kind, list(weights.shape)):
+            raise ValueError(f"{kind} does not fit the shape of {name!r}")
         array = array.detach().cpu().to_dense().contiguous().clone()
         if not array.isfinite().all():
             raise ValueError(f"{name!r} has an infinity or a NaN in its {kind}")

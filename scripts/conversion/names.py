@@ -12,6 +12,7 @@ from itertools import islice
 from record_case import Json
 from torch import Size, Tensor
 
+from .rules import SCALARS
 from .run import Order, Run, plain_name
 
 _BUFFERS = ("running_mean", "running_var")
@@ -103,7 +104,9 @@ def _states(run: Run, names: list[list[str] | None]) -> list[list[Json]]:
 
 
 def _shape(state: Json) -> Size | None:
-    arrays = (x for key, x in state.items() if key != "step" and isinstance(x, Tensor))
+    arrays = (
+        x for key, x in state.items() if key not in SCALARS and isinstance(x, Tensor)
+    )
     return next((array.shape for array in arrays), None)
 
 

@@ -12,7 +12,9 @@ class State:
 
     # Each array's name, with the option that switches it on if there is one.
     arrays: dict[str, str | None]
-    # For an array that does not start at zero, the option that gives its start.
+    # The names of its running scalars.
+    scalars: tuple[str, ...] = ()
+    # For state that PyTorch makes before the first step, the option that gives its start.
     starts: dict[str, str] = field(default_factory=dict)
     counts_steps: bool = True
 
@@ -22,19 +24,22 @@ STATE = {
     "sgd": State({"momentum_buffer": "momentum"}, counts_steps=False),
     "adam": _ADAM,
     "adamw": _ADAM,
+    "nadam": State({"exp_avg": None, "exp_avg_sq": None}, ("mu_product",)),
     "rmsprop": State(
         {"momentum_buffer": "momentum", "square_avg": None, "grad_avg": "centered"}
     ),
     "adagrad": State({"sum": None}, starts={"sum": "initial_accumulator_value"}),
 }
+SCALARS = {"step"}.union(*(state.scalars for state in STATE.values()))
 # Older releases of PyTorch do not save these.
 _NEWER_OPTIONS = {"decoupled_weight_decay", "maximize"}
 
 
-def array_names(options: Json) -> list[str]:
-    """The arrays that a rule keeps with these options."""
-    arrays = STATE[options["rule"]].arrays
-    return [name for name, switch in arrays.items() if not switch or options[switch]]
+def state_shapes(options: Json, shape: list[int]) -> dict[str, list[int]]:
+    """The state that a rule with these options keeps for a parameter of `shape`."""
+    state = STATE[options["rule"]]
+    kept = (x for x, switch in state.arrays.items() if not switch or options[switch])
+    return {name: shape for name in kept} | {name: [] for name in state.scalars}
 
 
 def _missing_options(rule: str, group: Json) -> list[str]:

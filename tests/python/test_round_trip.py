@@ -19,6 +19,7 @@ SETTINGS = [
     ("sgd", {"momentum": 0.9, "dampening": 0.3}),
     ("adam", {"weight_decay": 0.1}),
     ("adamw", {"amsgrad": True, "betas": (0.8, 0.9)}),
+    ("nadam", {"momentum_decay": 0.5, "decoupled_weight_decay": True}),
     ("rmsprop", {"momentum": 0.5, "centered": True}),
     ("adagrad", {"lr_decay": 0.1, "initial_accumulator_value": 0.5}),
 ]
@@ -75,6 +76,31 @@ def test_a_detour_ends_as_the_unbroken_run(rule, options, tmp_path):
         got = optimizer.state[param] | {"weights": param}
         want = unbroken.state[expected[name]] | {"weights": expected[name]}
         torch.testing.assert_close(got, want, rtol=2e-6, atol=1e-6)
+
+
+@pytest.mark.parametrize("rule", RULES)
+def test_a_tensor_that_never_trained_has_no_state_on_either_side(rule, tmp_path):
+    checkpoint = tmp_path / "run.safetensors"
+    expected, params = random(100), random(100)
+    options = next((x for name, x in SETTINGS if name == rule and x), {})
+    unbroken, optimizer = start(rule, options, expected), start(rule, options, params)
+    train(unbroken, expected, range(2 * LEG))
+    train(optimizer, params, range(LEG))
+
+    from_torch({"model": params, "optimizer": optimizer.state_dict()}, rule, checkpoint)
+    late = {key for key in load_file(checkpoint) if key.endswith("/late")}
+    assert late == {"weights/late", "step/late"}
+    tensors = case_tensors(params)
+    tensors[0]["options"] = {"lr": 0.03}
+    case = {"optimizer": {"rule": rule, "lr": 0.01} | options, "tensors": tensors}
+    resume(checkpoint, case | {"steps": [{"grads": grads(LEG)}]})
+    assert late == {key for key in load_file(checkpoint) if key.endswith("/late")}
+
+    run = to_torch(checkpoint)
+    optimizer = start(rule, {}, run["model"])
+    optimizer.load_state_dict(run["optimizer"])
+    train(optimizer, run["model"], range(LEG + 1, 2 * LEG))
+    torch.testing.assert_close(run["model"], expected, rtol=2e-6, atol=1e-6)
 
 
 def test_version_1_is_read_as_the_library_reads_it(tmp_path):

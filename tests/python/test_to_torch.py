@@ -4,7 +4,7 @@ import pytest
 import torch
 from conversion.checkpoint import Checkpoint
 from convert_checkpoint import from_torch, load_into, main, to_torch
-from support import case_tensors, resume, train
+from support import case_tensors, fusestep, resume, train
 from torch import nn, optim
 from torch.optim import lr_scheduler
 
@@ -152,3 +152,26 @@ def test_load_into_goes_by_name_and_keeps_the_optimizers_own_switches(path):
     with pytest.raises(ValueError, match="lacks the weights of '1.bias'"):
         load_into(path, other, swapped)
     load_into(path, other, swapped, weights=False)
+
+
+def test_a_tensors_factor_on_the_rate_reaches_pytorch_or_is_refused(path):
+    model = nn.Linear(2, 2)
+    optimizer = optim.AdamW(model.named_parameters(), lr=0.1)
+    from_torch(state_dicts(model=model, optimizer=optimizer), None, path)
+    checkpoint = Checkpoint.read(path)
+    # A removed group leaves a gap.
+    checkpoint.manifest["groups"] += [None, checkpoint.manifest["groups"][0]]
+    checkpoint.manifest["tensors"][1] |= {"lr_scale": 0.5, "group": 2}
+    checkpoint.write(path)
+    assert fusestep("inspect", path)["parameters"] == 6
+
+    groups = to_torch(path)["optimizer"]["param_groups"]
+    rates = [(x["param_names"], x["lr"], x["initial_lr"]) for x in groups]
+    assert rates == [(["weight"], 0.1, 0.1), (["bias"], 0.05, 0.05)]
+    with pytest.raises(ValueError, match="'weight' and 'bias' share a group"):
+        load_into(path, model, optimizer)
+    apart = optim.AdamW([{"params": [x]} for x in model.parameters()])
+    load_into(path, model, apart)
+    assert [group["lr"] for group in apart.param_groups] == [0.1, 0.05]
+    with pytest.raises(ValueError, match="'bias' has an lr_scale"):
+        load_into(path, model, apart, lr_scheduler.ExponentialLR(apart, 0.5))
