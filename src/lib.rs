@@ -58,6 +58,7 @@ mod validate;
 pub use cpu::backend::{CpuOptimizer, OnCpu};
 pub use cpu::lent::{Element, Lent};
 pub use error::{Error, Result};
+pub use files::source::Source;
 pub use formats::format::{Format, StateFormat};
 pub use gpu::backend::{GpuOptimizer, OnGpu};
 pub use gpu::device::Gpu;

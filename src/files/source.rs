@@ -4,8 +4,10 @@ use std::ops::Range;
 
 use crate::error::{Error, Result};
 
-/// Bytes that several threads can read at once.
-pub(crate) trait Source: Send + Sync {
+/// A file's bytes, which several threads can read at once. Implement it for a checkpoint or a
+/// weights file that has no path and is not in this program's memory.
+pub trait Source: Send + Sync {
+    /// The number of bytes.
     fn size(&self) -> u64;
     /// Whether two reads of one range can give different bytes.
     fn can_change(&self) -> bool;

@@ -26,6 +26,9 @@ pub struct OnGpu {
     pub(super) shared: SharedBuffers,
     /// Whether the caller has ever bound gradients, or said that there are none.
     pub(super) knows_grads: bool,
+    /// Whether any recorded step had statistics on. The options may have changed since, and only
+    /// the device knows which step ran last, so from then on every report copies them.
+    pub(super) has_kept_statistics: bool,
     pub(super) program: Option<Program>,
     pub(super) program_is_stale: bool,
     pub(super) settings: Option<wgpu::BindGroup>,
@@ -43,6 +46,7 @@ impl OnGpu {
             store: Store::default(),
             shared,
             knows_grads: false,
+            has_kept_statistics: false,
             program: None,
             program_is_stale: true,
             settings: None,

@@ -6,7 +6,7 @@ use futures_intrusive::channel::shared::oneshot_channel;
 use super::device::Gpu;
 use super::faults;
 use super::range::BufferRange;
-use crate::error::{Error, Result};
+use crate::error::Result;
 use crate::optimizer::blocking::cannot_block;
 
 /// The most bytes in one piece.
@@ -117,7 +117,14 @@ impl Gpu {
                 }
             }
         }
-        if batch.is_empty() { Ok(()) } else { self.round_trip(&staging, &batch, &mut sink).await }
+        if !batch.is_empty() {
+            self.round_trip(&staging, &batch, &mut sink).await?;
+        }
+        // In a browser, a dropped buffer would wait for the garbage collector.
+        if cfg!(target_family = "wasm") {
+            staging.destroy();
+        }
+        Ok(())
     }
 
     async fn round_trip(
@@ -162,7 +169,7 @@ impl Gpu {
                 }
             };
             let spawned = std::thread::Builder::new().spawn(wait);
-            spawned.map_err(|error| Error::OutOfMemory {
+            spawned.map_err(|error| crate::error::Error::OutOfMemory {
                 what: format!("a thread to wait in ({error})"),
             })?;
         }

@@ -25,7 +25,7 @@ impl GpuOptimizer {
 
     /// Records a copy of the report as it stands at this point of `encoder`.
     pub fn record_report(&self, encoder: &mut wgpu::CommandEncoder) -> Result<PendingReport> {
-        let watched = self.run.records.iter().filter(|_| self.description().options.statistics);
+        let watched = self.run.records.iter().filter(|_| self.backend.has_kept_statistics);
         let ids = watched.map(|record| record.id).collect();
         PendingReport::record(&self.backend.gpu, &self.backend.shared.control, ids, encoder)
     }

@@ -60,12 +60,25 @@ impl PendingReport {
                 .staging
                 .get_mapped_range(..)
                 .map_err(|error| faults::unmappable(device, error))?;
-            let status = bytemuck::pod_read_unaligned(&view[..size_of::<Status>()]);
-            let counters = StepRecord::read(&view[step_offset(0) as usize..]);
-            let report = report(&status, &counters);
-            self.arrived =
-                Some((report, Statistics::new(&status, self.ids.iter().copied().zip(counters))));
+            self.arrived = self.decode(&view);
         }
         Ok(self.arrived.as_ref().map(|&(report, _)| report))
+    }
+
+    /// The buffer that the report is copied to. If the encoder is submitted outside wgpu, as from
+    /// JavaScript, nothing maps it: map it yourself, and [`decode`](Self::decode) its bytes.
+    pub fn buffer(&self) -> &wgpu::Buffer {
+        &self.staging
+    }
+
+    /// The report in all the bytes of [`buffer`](Self::buffer). `None` if the copy has not run.
+    pub fn decode(&self, bytes: &[u8]) -> Option<(Report, Statistics)> {
+        let bytes = bytes.get(..self.staging.size() as usize)?;
+        let status: Status = bytemuck::pod_read_unaligned(&bytes[..size_of::<Status>()]);
+        let counters = StepRecord::read(&bytes[step_offset(0) as usize..]);
+        let report = report(&status, &counters);
+        let statistics = Statistics::new(&status, self.ids.iter().copied().zip(counters));
+        // A new buffer holds zeros, and a loss scale is never zero.
+        (status.loss_scale != 0.0).then_some((report, statistics))
     }
 }

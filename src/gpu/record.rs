@@ -43,6 +43,7 @@ impl OnGpu {
     ) -> Result<()> {
         let (program, settings) = self.refresh(run)?;
         program.record(settings, encoder);
+        self.has_kept_statistics |= run.description.options.statistics;
         Ok(())
     }
 }

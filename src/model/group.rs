@@ -11,6 +11,18 @@ use crate::rules::table::Rule;
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct GroupId(pub(crate) usize);
 
+impl GroupId {
+    /// The id of the group with that [number](Self::number).
+    pub fn from_number(number: usize) -> Self {
+        Self(number)
+    }
+
+    /// How many groups were added before it. Errors and checkpoints call it by this number.
+    pub fn number(self) -> usize {
+        self.0
+    }
+}
+
 /// Tensors that share a rule, its options and their formats. Groups that differ only in
 /// numbers share dispatches.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]

@@ -23,7 +23,8 @@ pub(super) fn hash_name(name: &str) -> u64 {
 }
 
 /// Who holds a tensor's weights and gradients. State is always the optimizer's.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+#[serde(rename_all = "snake_case")]
 pub enum Storage {
     /// The optimizer holds both.
     #[default]

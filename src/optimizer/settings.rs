@@ -52,21 +52,38 @@ impl<B: Backend> Optimizer<B> {
     ///
     /// Another schedule takes over at the present position, and is refused if it is over by then:
     /// call [`restart_schedule`](Self::restart_schedule) first. To know that, a change of schedule
-    /// waits for the device. A browser cannot, and so does not check.
+    /// waits for the device. A browser cannot, so there only
+    /// [`set_options_async`](Self::set_options_async) checks.
     pub fn set_options(&mut self, options: StepOptions) -> Result<()> {
-        let old = self.run.description.options;
-        options
-            .check()
-            .and_then(|()| options.check_change_from(&old))
-            .map_err(|problem| problem.of("step options"))?;
-        if options.schedule != old.schedule && !cfg!(target_family = "wasm") {
-            let position = block_on(self.backend.read_status())?.schedule_steps;
+        match cfg!(target_family = "wasm") {
+            true => self.check_options(&options).and_then(|()| self.take_options(options)),
+            false => block_on(self.set_options_async(options)),
+        }
+    }
+
+    /// [`set_options`](Self::set_options) without blocking.
+    pub async fn set_options_async(&mut self, options: StepOptions) -> Result<()> {
+        self.check_options(&options)?;
+        if options.schedule != self.description().options.schedule {
+            let position = self.backend.read_status().await?.schedule_steps;
             let problem = format_args!(
                 "is already over at step {position}; call `restart_schedule` first to start it afresh"
             );
             check::that("schedule", !options.schedule.has_ended(position), problem)
                 .map_err(|problem| problem.of("step options"))?;
         }
+        self.take_options(options)
+    }
+
+    fn check_options(&self, options: &StepOptions) -> Result<()> {
+        options
+            .check()
+            .and_then(|()| options.check_change_from(&self.description().options))
+            .map_err(|problem| problem.of("step options"))
+    }
+
+    fn take_options(&mut self, options: StepOptions) -> Result<()> {
+        let old = self.run.description.options;
         if options.ema_decay.is_some() != old.ema_decay.is_some() {
             self.run.check_unswapped("drop the average")?;
             let mut new = self.description().clone();

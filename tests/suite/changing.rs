@@ -214,3 +214,17 @@ fn a_recorded_report_has_the_statistics_of_its_own_step() {
         assert_close(pending.statistics().unwrap().get(id).unwrap().weight, weight, 1e-6);
     }
 }
+
+#[test]
+fn a_recorded_report_has_statistics_that_were_switched_off_after_the_step() {
+    let options = StepOptions { statistics: true, ..StepOptions::default() };
+    let (description, [id]) = describe(Sgd::default(), options, [&[2]]);
+    let mut optimizer = GpuOptimizer::new(gpu(), description).unwrap();
+    optimizer.write_grads(id, &[3.0, 4.0]).unwrap();
+    optimizer.step().unwrap();
+    optimizer.set_options(StepOptions::default()).unwrap();
+    let mut pending = submit(gpu(), |encoder| optimizer.record_report(encoder).unwrap());
+    let report = std::iter::repeat_with(|| pending.try_read().unwrap()).flatten().next().unwrap();
+    assert_close(report.grad_norm.unwrap(), 5.0, 1e-6);
+    assert_close(pending.statistics().unwrap().get(id).unwrap().grad, 5.0, 1e-6);
+}

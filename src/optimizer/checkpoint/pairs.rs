@@ -10,7 +10,8 @@ use crate::model::tensor::Tensor;
 use crate::optimizer::unmatched::Unmatched;
 
 /// How to load a checkpoint. The default continues the run exactly, or fails.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+#[serde(default, deny_unknown_fields)]
 pub struct LoadOptions {
     /// The weights to load. The others stay as they are.
     pub weights: Weights,

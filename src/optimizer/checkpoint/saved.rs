@@ -20,7 +20,8 @@ use crate::optimizer::transfer::values::check_running;
 use crate::rules::declaration::MAX_RUNNING;
 
 /// Which tensors' weights are saved or loaded. State and master weights always are.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+#[serde(rename_all = "snake_case")]
 pub enum Weights {
     /// Saves those that the optimizer owns. Loads those, and every borrowed one that the
     /// checkpoint holds.
@@ -176,7 +177,12 @@ fn cuts(tensors: &[SavedTensor], sizes: impl Iterator<Item = u64>) -> Vec<Cut> {
 impl<'a> Checkpoint<'a> {
     /// Checks a whole checkpoint, given as a slice or a `Vec`. The arrays are not copied.
     pub fn from_bytes(bytes: impl AsRef<[u8]> + Send + Sync + 'a) -> Result<Self> {
-        Self::unverified(InMemory(bytes))?.verified()
+        Self::from_source(InMemory(bytes))
+    }
+
+    /// Checks a checkpoint that is read piece by piece, from wherever `source` has it.
+    pub fn from_source(source: impl Source + 'a) -> Result<Self> {
+        Self::unverified(source)?.verified()
     }
 
     pub(super) fn verified(self) -> Result<Self> {

@@ -105,15 +105,25 @@ fn positions(tensors: &[StoredTensor]) -> Result<FxHashMap<String, usize>, &str>
 impl<'a> WeightsFile<'a> {
     /// A whole file, given as a slice or a `Vec`. The tensors are not copied.
     pub fn from_bytes(bytes: impl AsRef<[u8]> + Send + Sync + 'a) -> Result<Self> {
-        Self::whole(InMemory(bytes), "")
+        Self::from_source(InMemory(bytes))
     }
 
     /// The shards of a model, in any order. They need no index.
     pub fn from_shards(
         shards: impl IntoIterator<Item: AsRef<[u8]> + Send + Sync + 'a>,
     ) -> Result<Self> {
+        Self::from_sources(shards.into_iter().map(InMemory))
+    }
+
+    /// A whole file that is read piece by piece, from wherever `source` has it.
+    pub fn from_source(source: impl Source + 'a) -> Result<Self> {
+        Self::whole(source, "")
+    }
+
+    /// The shards of a model, each read as in [`from_source`](Self::from_source).
+    pub fn from_sources(shards: impl IntoIterator<Item: Source + 'a>) -> Result<Self> {
         let (mut sources, mut tensors) = (Vec::<Box<dyn Source>>::new(), Vec::new());
-        for (shard, source) in shards.into_iter().map(InMemory).enumerate() {
+        for (shard, source) in shards.into_iter().enumerate() {
             tensors.extend(read_header(&source, shard, format_args!("shard {shard}: "))?);
             sources.push(Box::new(source));
         }
