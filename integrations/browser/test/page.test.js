@@ -87,8 +87,10 @@ test("every check passes without a warning, and the benchmark runs", async (cont
 });
 
 test("wrong arithmetic is shown as a mismatch", async (context) => {
-  const { page } = await visit(context, editShaders, ["x.weight -= lr", "x.weight += lr"]);
-  assert.match(await page.textContent("tr.failed"), /MISMATCH/);
+  const { page } = await visit(context, editShaders, ["x.weight -= ", "x.weight += "]);
+  // If no shader has that text any more, the page ends without a failure, and so does the wait.
+  await page.waitForSelector('tr.failed, #status:not([data-state="running"])');
+  assert.match((await rows(page, "tr.failed")).join("\n"), /MISMATCH/);
 });
 
 test("a compiler's error is shown, as text", async (context) => {
