@@ -42,7 +42,9 @@ def from_torch(
     The arguments mean what the command's options of the same names do.
     """
     run = run if isinstance(run, Run) else Run(run)
-    rule = rule.lower() if rule else rule_of(run.groups)
+    rule = (
+        rule.lower() if rule else rule_of(run.groups, run.optimizer["state"].values())
+    )
     checkpoint = to_checkpoint(run, rule, match(run, names, model_order), frozen)
     checkpoint.write(Path(path))
     return [x["name"] for x in checkpoint.manifest["tensors"] if x["frozen"]]

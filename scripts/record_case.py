@@ -10,6 +10,7 @@ import inspect
 import json
 import math
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -23,9 +24,19 @@ RULES: dict[str, type[optim.Optimizer]] = {
     "adam": optim.Adam,
     "adamw": optim.AdamW,
     "nadam": optim.NAdam,
+    "radam": optim.RAdam,
+    "adamax": optim.Adamax,
     "rmsprop": optim.RMSprop,
     "adagrad": optim.Adagrad,
+    "adadelta": optim.Adadelta,
+    "asgd": optim.ASGD,
+    "rprop": optim.Rprop,
 }
+SCHEDULE_FREE = "schedule_free_adamw"
+with suppress(ImportError):
+    from schedulefree import AdamWScheduleFree
+
+    RULES[SCHEDULE_FREE] = AdamWScheduleFree
 _RULE_NAMES = {cls: name for name, cls in RULES.items()} | {optim.SparseAdam: "adam"}
 _NOT_MATHEMATICAL = {"params", "foreach", "fused", "capturable", "differentiable"}
 
@@ -77,6 +88,8 @@ class Recorder:
 
     def case(self, **keys: Any) -> Json:
         """The case so far, expecting the present weights and state, plus `keys`."""
+        if not all(group.get("train_mode", True) for _, group, _ in self._groups()):
+            raise ValueError("a case expects the training weights: call train() first")
         expect, expect_state = {}, {}
         for optimizer, name, param in self._params():
             expect[name] = param
@@ -178,6 +191,15 @@ def write_case(path: str | Path, case: Json) -> None:
     Path(path).write_text("{\n" + ",\n".join(lines) + "\n}\n")
 
 
+def make_optimizer(rule: str, params: Iterable[Any], **options: Any) -> optim.Optimizer:
+    """An optimizer of `rule` that is ready to step."""
+    optimizer: Any = RULES[rule](params, **options)
+    if rule == SCHEDULE_FREE:
+        optimizer.train()
+    ready: optim.Optimizer = optimizer
+    return ready
+
+
 def default_options(rule: str) -> Json:
     parameters = inspect.signature(RULES[rule]).parameters
     return {
@@ -229,7 +251,7 @@ def main() -> None:
     torch.manual_seed(args.seed)
     weights = torch.randn(args.elements).double().requires_grad_()
     try:
-        optimizer = RULES[args.rule]([weights], **args.options)
+        optimizer = make_optimizer(args.rule, [weights], **args.options)
         recorder = Recorder(optimizer, [("w", weights)])
         for _ in range(args.steps):
             weights.grad = torch.randn(args.elements).double()

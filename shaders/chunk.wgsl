@@ -32,6 +32,8 @@ struct Chunk {
     // Which binding holds the weights and which the gradients, if the dispatch has several.
     weights_slot: u32,
     grads_slot: u32,
+    // Where in the plan the numbers are that only some kernels need.
+    extras: u32,
 }
 
 fn plan_word(at: u32) -> u32 {
@@ -48,7 +50,7 @@ fn find_chunk(index: u32) -> Chunk {
     let in_piece = index - a.w;
     return Chunk(
         a.x, a.y, a.z, in_piece * THREADS * ROUNDS, b.x + in_piece,
-        b.y, b.z, b.w, c.x, c.y, c.z, c.w, d.x, d.y, d.z, d.w & 0xffffu, d.w >> 16u,
+        b.y, b.z, b.w, c.x, c.y, c.z, c.w, d.x, d.y, d.z, d.w & 0xffffu, d.w >> 16u, at + 4u,
     );
 }
 

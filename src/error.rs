@@ -33,6 +33,9 @@ pub enum Error {
     /// A call that needs the training weights, while the average has taken their place.
     #[error("cannot {0} while the average is swapped in; call `swap_back` first")]
     AverageSwappedIn(&'static str),
+    /// The same, while the evaluation weights have taken their place.
+    #[error("cannot {0} while the evaluation weights are swapped in; call `swap_back` first")]
+    EvaluationWeightsSwappedIn(&'static str),
     /// Data of the wrong length.
     #[error("tensor {tensor:?} needs {expected} {what}, but got {got}")]
     WrongLength {

@@ -4,9 +4,10 @@ from collections.abc import Sequence
 from itertools import islice
 
 import torch
-from record_case import RULES, Json, plain_option
+from record_case import RULES, SCHEDULE_FREE, Json, plain_option
 from torch import Tensor
 
+from . import schedule_free
 from .checkpoint import Checkpoint
 from .rules import (
     STATE,
@@ -30,6 +31,24 @@ class Export:
             raise ValueError("a torch.optim optimizer needs tensors, all with one rule")
         self.rule: str = rules.pop()
         self.origin: Json = self.manifest.get("origin") or {}
+        if self.rule == SCHEDULE_FREE:
+            self._add_group_counts()
+
+    def _add_group_counts(self) -> None:
+        """A tensor that has never trained takes the counts of one that has."""
+        first: dict[tuple[int, float], Json] = {}
+        for name in sorted(self.members, key=self._steps, reverse=True):
+            scalars = self.checkpoint.state(name, [], list(STATE[self.rule].scalars))
+            steps, options = self._steps(name), self.options[name]
+            counts = schedule_free.group_counts(options, steps, scalars)
+            shared = first.setdefault(self._kind(name), counts)
+            options |= counts if steps else shared
+
+    def _steps(self, name: str) -> int:
+        return int(self.checkpoint.arrays[f"step/{name}"].long())
+
+    def _kind(self, name: str) -> tuple[int, float]:
+        return self.members[name]["group"], self._lr_scale(name)
 
     def _own_options(self, name: str) -> Json:
         """Those of the tensor's group, with the tensor's own factor on the rate."""
@@ -60,10 +79,14 @@ class Export:
             | ({"param_names": own} if own else {})
             for options, own in layout
         ]
-        optimizer = self._state_dict(groups, [own for _, own in layout])
-        keys, checkpoint = self.origin.get("keys", {}), self.checkpoint
-        weights = {keys.get(x, x): checkpoint.weights(x) for x in self.members}
-        run = {"model": _present(weights), "optimizer": optimizer} | self._extras()
+        if self.rule == SCHEDULE_FREE:
+            # The model then has the weights to use, and a step fails until train().
+            groups = [group | {"train_mode": False} for group in groups]
+        names_by_group, keys = [own for _, own in layout], self.origin.get("keys", {})
+        optimizer = self._state_dict(groups, names_by_group)
+        weights = self._weights(optimizer, names_by_group)
+        model = {keys.get(x, x): weights[x] for x in self.members if x in weights}
+        run = {"model": model, "optimizer": optimizer} | self._extras()
         return run | ({"scaler": scaler} if (scaler := self._scaler()) else {})
 
     def update(self, run: Run, names: list[list[str]], with_weights: bool) -> int:
@@ -73,7 +96,9 @@ class Export:
             raise ValueError(f"only one of the two has {sorted(different)}")
         for group in run.groups:
             options_from_torch(self.rule, group)
-        weights = {}
+            # Any PyTorch that runs this script gives RAdam the option that Adamax lacks.
+            if self.rule == "radam" and "decoupled_weight_decay" not in group:
+                raise ValueError("the optimizer is adamax, not radam")
         for plain, name in own.items():
             if run.schedulers and self._lr_scale(name) != 1:
                 raise ValueError(
@@ -82,18 +107,18 @@ class Export:
                 )
             if list(run.model[plain].shape) != self.members[name]["shape"]:
                 raise ValueError(f"{name!r} has another shape in the checkpoint")
-            if with_weights:
-                weights[plain] = self.checkpoint.weights(name)
-                if weights[plain] is None:
-                    raise ValueError(f"the checkpoint lacks the weights of {name!r}")
+            if with_weights and f"weights/{name}" not in self.checkpoint.arrays:
+                raise ValueError(f"the checkpoint lacks the weights of {name!r}")
         before, now = run.progress(), self.manifest["progress"]
-        optimizer = self._state_dict(run.groups, [[own[x] for x in g] for g in names])
+        names = [[own[name] for name in group] for group in names]
+        optimizer = self._state_dict(run.groups, names)
+        weights = self._weights(optimizer, names) if with_weights else {}
 
         run.optimizer.update(optimizer)
         with torch.no_grad():
             # In place, so that tied weights follow under all their names.
-            for name, values in _present(weights).items():
-                run.model[name].copy_(values)
+            for name, values in weights.items():
+                run.model[plain_name(name)].copy_(values)
         if run.scaler:
             run.scaler.update(self._scaler())
         extras = self._extras().items()
@@ -119,9 +144,9 @@ class Export:
         layout = [(x["options"], list(islice(left, len(x["names"])))) for x in original]
         if layout and all(self._odd_one(own) is None for _, own in layout):
             return layout
-        by_group: dict[tuple[int, float], list[str]] = {}
+        by_group: dict[object, list[str]] = {}
         for name in names:
-            key = self.members[name]["group"], self._lr_scale(name)
+            key = self._kind(name), str(self.options[name])
             by_group.setdefault(key, []).append(name)
         return [({}, own) for own in by_group.values()]
 
@@ -130,6 +155,25 @@ class Export:
         odd = (x for x in names if self.options[x] != self.options[names[0]])
         return next(odd, None)
 
+    def _differences(self, first: str, second: str) -> list[str]:
+        own, other = self.options[first], self.options[second]
+        scaled = self._lr_scale(first) != self._lr_scale(second)
+        keys = [key for key in own if own[key] != other.get(key)]
+        return ["lr_scale" if key == "lr" and scaled else key for key in keys]
+
+    def _weights(self, optimizer: Json, names: list[list[str]]) -> dict[str, Tensor]:
+        """The saved weights, as a model must hold them beside `optimizer`."""
+        found = {}
+        for group, own in zip(optimizer["param_groups"], names):
+            for key, name in zip(group["params"], own):
+                if (weights := self.checkpoint.weights(name)) is None:
+                    continue
+                if self.rule == SCHEDULE_FREE:
+                    state = optimizer["state"].get(key, {})
+                    weights = schedule_free.from_training(group, state, weights)
+                found[name] = weights
+        return found
+
     def _state_dict(self, groups: list[Json], names: list[list[str]]) -> Json:
         """`groups` with the checkpoint's options, and the state of their parameters."""
         updated, state = [], {}
@@ -137,7 +181,7 @@ class Export:
             if (odd := self._odd_one(own)) is not None:
                 raise ValueError(
                     f"{own[0]!r} and {odd!r} share a group in PyTorch, but differ in"
-                    " their options or their lr_scale in fusestep"
+                    f" {self._differences(own[0], odd)} in fusestep"
                 )
             updated.append(group | (self._group_options(group, own[0]) if own else {}))
             for key, name in zip(group["params"], own, strict=True):
@@ -178,6 +222,8 @@ class Export:
         # PyTorch makes state in the first step, and SGD treats that step differently.
         if step == 0 and is_fresh and own_rule != "momentum" and not declared.starts:
             return {}
+        if self.rule == SCHEDULE_FREE:
+            return schedule_free.torch_state(name, state, self.checkpoint.weights(name))
         for kind in shapes.keys() - state.keys():
             start = options[declared.starts[kind]] if declared.starts else 0
             state[kind] = torch.full(shapes[kind], float(start))

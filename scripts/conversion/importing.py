@@ -3,10 +3,10 @@
 from collections.abc import Collection
 
 import torch
-from record_case import Json, plain_option
+from record_case import SCHEDULE_FREE, Json, plain_option
 from torch import Tensor
 
-from . import pickles
+from . import pickles, schedule_free
 from .checkpoint import Checkpoint
 from .rules import json_options, options_from_torch, state_shapes
 from .run import Run, plain_name
@@ -22,6 +22,11 @@ def to_checkpoint(
     names = [name for group in members for name in group]
     if not names:
         raise ValueError("the optimizer has no parameters")
+    if rule == SCHEDULE_FREE:
+        members = [
+            {name: schedule_free.own_state(group, x) for name, x in states.items()}
+            for group, states in zip(run.groups, members)
+        ]
     frozen = _frozen(run, members) if frozen is None else set(map(plain_name, frozen))
     for name in set(frozen) - set(names):
         raise ValueError(f"{name!r} is given as frozen, but is not in the optimizer")
@@ -41,6 +46,8 @@ def to_checkpoint(
             weights = run.model[name]
             if weights.dtype not in _FORMATS:
                 raise ValueError(f"{name!r} is {weights.dtype}: cast it to float32")
+            if rule == SCHEDULE_FREE:
+                weights = schedule_free.to_training(group, state, weights)
             stored = _FORMATS[weights.dtype]
             if by_format.setdefault(stored, len(groups)) == len(groups):
                 groups.append(

@@ -1,9 +1,10 @@
 """What the converter knows about each rule."""
 
 import json
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from record_case import RULES, Json, default_options, plain_option
+from record_case import RULES, SCHEDULE_FREE, Json, default_options, plain_option
 
 
 @dataclass(frozen=True)
@@ -25,10 +26,16 @@ STATE = {
     "adam": _ADAM,
     "adamw": _ADAM,
     "nadam": State({"exp_avg": None, "exp_avg_sq": None}, ("mu_product",)),
+    "radam": State({"exp_avg": None, "exp_avg_sq": None}),
+    "adamax": State({"exp_avg": None, "exp_inf": None}),
     "rmsprop": State(
         {"momentum_buffer": "momentum", "square_avg": None, "grad_avg": "centered"}
     ),
     "adagrad": State({"sum": None}, starts={"sum": "initial_accumulator_value"}),
+    "adadelta": State({"square_avg": None, "acc_delta": None}),
+    "asgd": State({"ax": None}, ("eta", "mu")),
+    "rprop": State({"prev": None, "step_size": None}),
+    SCHEDULE_FREE: State({"exp_avg_sq": None, "z": None}, ("lr_max", "averaged_steps")),
 }
 SCALARS = {"step"}.union(*(state.scalars for state in STATE.values()))
 # Older releases of PyTorch do not save these.
@@ -42,16 +49,31 @@ def state_shapes(options: Json, shape: list[int]) -> dict[str, list[int]]:
     return {name: shape for name in kept} | {name: [] for name in state.scalars}
 
 
-def _missing_options(rule: str, group: Json) -> list[str]:
-    return sorted(set(default_options(rule)) - set(group) - _NEWER_OPTIONS)
+def _needed_options(rule: str) -> set[str]:
+    return set(default_options(rule)) - _NEWER_OPTIONS
 
 
-def rule_of(groups: list[Json]) -> str:
+def _fitting_rules(group: Json) -> list[str]:
+    """One rule's options may be among another's, so the fullest matches count."""
+    fitting = {x: _needed_options(x) for x in RULES if _needed_options(x) <= set(group)}
+    # These two differ only in an option that older releases do not save.
+    if "decoupled_weight_decay" in group:
+        fitting.pop("adamax", None)
+    return [
+        x for x, own in fitting.items() if not any(own < y for y in fitting.values())
+    ]
+
+
+def rule_of(groups: list[Json], states: Iterable[Json]) -> str:
     """A state dict does not record its rule, but its options usually give it away."""
-    rules = [rule for rule in RULES if not _missing_options(rule, groups[0])]
+    if "train_mode" in groups[0]:
+        _check_installed(SCHEDULE_FREE)
+    rules = _fitting_rules(groups[0])
     decoupled = {group.get("decoupled_weight_decay") for group in groups}
     if rules == ["adam", "adamw"] and None not in decoupled:
         return "adamw" if decoupled == {True} else "adam"
+    if rules == ["radam", "adamax"] and (held := set().union(*states)):
+        return "adamax" if "exp_inf" in held else "radam"
     if not rules:
         raise ValueError(f"no rule has the options {sorted(groups[0])}")
     if len(rules) > 1:
@@ -61,8 +83,10 @@ def rule_of(groups: list[Json]) -> str:
 
 def options_from_torch(rule: str, group: Json) -> Json:
     """A parameter group's options, as a checkpoint holds them."""
-    if missing := _missing_options(rule, group):
+    if missing := sorted(_needed_options(rule) - set(group)):
         raise ValueError(f"the optimizer is not {rule}: it lacks {missing}")
+    if rule not in (others := _fitting_rules(group)):
+        raise ValueError(f"the optimizer is {others[0]}, not {rule}")
     if rule == "adamw" and not group.get("decoupled_weight_decay", True):
         raise ValueError("the optimizer is adam, not adamw")
     defaults = default_options(rule)
@@ -76,9 +100,17 @@ def options_for_torch(options: Json) -> Json:
     if options["rule"] == "momentum":
         beta = options.pop("beta")
         return options | {"rule": "sgd", "momentum": beta, "dampening": beta}
-    if options["rule"] not in RULES:
-        raise ValueError(f"torch.optim has no {options['rule']}")
+    _check_installed(options["rule"])
+    if options["rule"] == SCHEDULE_FREE and options.pop("maximize", False):
+        raise ValueError("schedulefree has no maximize")
     return options
+
+
+def _check_installed(rule: str) -> None:
+    if rule == SCHEDULE_FREE and rule not in RULES:
+        raise ValueError(f"{rule} needs the package schedulefree")
+    if rule not in RULES:
+        raise ValueError(f"torch.optim has no {rule}")
 
 
 def with_tuples(options: Json) -> Json:

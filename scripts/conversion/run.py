@@ -70,6 +70,8 @@ class Run:
         """How far the run has come, in the terms of a checkpoint's manifest."""
         states = self.optimizer["state"].values()
         counts = [int(state["step"]) for state in states if "step" in state]
+        # Schedule-Free counts for each group.
+        counts += [group["k"] for group in self.groups if "train_mode" in group]
         position = max(map(scheduler_position, self.schedulers), default=0)
         calls = int(self.saved.get("global_step", 0))
         given: Json = self.extra("progress", dict)

@@ -8,8 +8,9 @@ use crate::error::Result;
 use crate::model::description::Description;
 use crate::model::tensor::TensorId;
 use crate::optimizer::blocking::block_on;
-use crate::optimizer::engine::{Engine, Swap};
+use crate::optimizer::engine::Engine;
 use crate::optimizer::handle::Optimizer;
+use crate::optimizer::run::Swap;
 use crate::step::status::{Report, Status};
 
 /// An optimizer in host memory, on rayon's threads and the widest SIMD that the CPU has.
@@ -57,7 +58,16 @@ impl CpuOptimizer {
         &mut self,
         lent: impl IntoIterator<Item = Lent<'a>>,
     ) -> Result<()> {
-        self.swap_lent(Swap::In, lent.into_iter().collect())
+        self.swap_lent(Swap::Average, lent.into_iter().collect())
+    }
+
+    /// [`swap_in_evaluation_weights`](Self::swap_in_evaluation_weights) where weights are borrowed.
+    /// Lend them all.
+    pub fn swap_in_evaluation_weights_lent<'a>(
+        &mut self,
+        lent: impl IntoIterator<Item = Lent<'a>>,
+    ) -> Result<()> {
+        self.swap_lent(Swap::Evaluation, lent.into_iter().collect())
     }
 
     /// [`swap_back`](Self::swap_back) where weights are borrowed. Lend them all.

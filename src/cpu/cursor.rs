@@ -5,24 +5,31 @@ use std::marker::PhantomData;
 use fearless_simd::prelude::*;
 use fearless_simd::{f32x16, mask32x16};
 
+use super::kernels::{Apply, Kernels};
 use super::numbers::Numbers;
 use super::specialty::{GENERAL, SPECIALTIES, is_rare, lane_order};
 use super::vector::Vector;
 use crate::formats::blocks::Coder;
 use crate::formats::format::{Format, StateFormat};
+use crate::formats::int8::SignedCode;
 use crate::formats::weights::next_average;
 use crate::math::guards::{Guards, HARMLESS};
 use crate::math::noise::{Draw, Noise};
 use crate::math::number::{HUGE, Number};
 use crate::math::simd::{LANES, Order};
 use crate::model::layout::{Array, Coding, PerArray};
-use crate::rules::declaration::{Declaration, Kernel, Values};
+use crate::rules::declaration::{MAX_ARRAYS, StateArray, Values};
+use crate::rules::table::Rule;
 use crate::step::config::Config;
 
 /// What a loop needs to know besides its elements.
 #[derive(Clone, Copy)]
 pub(super) struct Task<'a> {
+    pub rule: &'a Rule,
     pub config: Config,
+    /// How each array of state is stored, if it is kept.
+    pub codings: [Option<Coding>; MAX_ARRAYS],
+    pub signed_code: SignedCode,
     pub numbers: Numbers<'a>,
     /// That of the tensor's fast loop. The guarded loop shares its tiles, so it must agree.
     pub order: Order,
@@ -58,11 +65,9 @@ pub(super) struct Cursor<'a, S: Simd, K, const SPECIALTY: usize, const GUARDED: 
     kernel: PhantomData<K>,
 }
 
-impl<'a, S: Simd, K: Kernel, const SPECIALTY: usize, const GUARDED: bool>
+impl<'a, S: Simd, K: Kernels, const SPECIALTY: usize, const GUARDED: bool>
     Cursor<'a, S, K, SPECIALTY, GUARDED>
 {
-    const RULE: Declaration = Declaration::of::<K>();
-
     /// Takes copies, or every store might have changed the originals.
     #[cfg_attr(optimized, inline(always))]
     pub fn new(simd: S, task: &Task<'a>, tile: &'a mut Tile, index: usize) -> Self {
@@ -93,7 +98,7 @@ impl<'a, S: Simd, K: Kernel, const SPECIALTY: usize, const GUARDED: bool>
     /// The same task, with constants for all that this loop is compiled for.
     #[cfg_attr(optimized, inline(always))]
     fn known(mut task: Task<'a>) -> Task<'a> {
-        let Task { config, numbers, order } = &mut task;
+        let Task { config, numbers, order, signed_code, .. } = &mut task;
         if let Some(formats) = const { SPECIALTIES[SPECIALTY] } {
             *config = Config {
                 formats,
@@ -105,7 +110,10 @@ impl<'a, S: Simd, K: Kernel, const SPECIALTY: usize, const GUARDED: bool>
             (numbers.flushes, numbers.grad_prescale) = (false, 1.0);
         }
         if !GUARDED {
-            *order = const { lane_order(SPECIALTY, Self::RULE.arrays()) };
+            *order = const { lane_order(SPECIALTY) };
+        }
+        if let Some(rule) = const { K::ONLY } {
+            *signed_code = rule.signed_code();
         }
         let [first, second, third] = numbers.step.keeps;
         numbers.step.keeps =
@@ -113,25 +121,33 @@ impl<'a, S: Simd, K: Kernel, const SPECIALTY: usize, const GUARDED: bool>
         task
     }
 
+    /// The array in `slot`, if this loop is for one rule and that has one there.
+    const fn declared(slot: usize) -> Option<&'static StateArray> {
+        match K::ONLY {
+            Some(rule) => rule.array(slot),
+            None => None,
+        }
+    }
+
     #[cfg_attr(optimized, inline(always))]
     fn keeps<const SLOT: usize>(by_options: bool) -> bool {
-        match const { Self::RULE.array(SLOT) } {
+        match const { Self::declared(SLOT) } {
             Some(array) => {
                 (SPECIALTY == GENERAL || !is_rare(array)) && (by_options || !array.optional)
             }
-            None => false,
+            None => by_options && const { K::ONLY.is_none() },
         }
     }
 
     /// How each array of state is stored, if it is kept.
     #[cfg_attr(optimized, inline(always))]
     fn coding<const SLOT: usize>(&self) -> Option<Coding> {
-        let Task { config, numbers, .. } = Self::known(self.given);
-        match const { Self::RULE.array(SLOT) } {
-            Some(array) if numbers.step.keeps[SLOT] => {
-                Some(Coding::of_state(array, config.formats.state))
-            }
-            _ => None,
+        let Task { config, numbers, codings, .. } = Self::known(self.given);
+        match const { Self::declared(SLOT) } {
+            _ if !numbers.step.keeps[SLOT] => None,
+            Some(array) => Some(Coding::of_state(array, config.formats.state)),
+            None if SPECIALTY == GENERAL => codings[SLOT],
+            None => Some(Coding::of_format(config.formats.state)),
         }
     }
 
@@ -142,7 +158,7 @@ impl<'a, S: Simd, K: Kernel, const SPECIALTY: usize, const GUARDED: bool>
 
     #[cfg_attr(optimized, inline(always))]
     pub fn seek(&mut self, index: usize, ahead: usize) {
-        let Task { config: Config { formats, .. }, numbers, order } = Self::known(self.given);
+        let Task { config: Config { formats, .. }, numbers, order, .. } = Self::known(self.given);
         self.vector = Vector { index, ahead, ..self.vector };
         if formats.stochastic || formats.state != StateFormat::F32 {
             self.noise = self.tile.noise(self.vector.simd, order, numbers.noise_key, index);
@@ -183,7 +199,7 @@ impl<'a, S: Simd, K: Kernel, const SPECIALTY: usize, const GUARDED: bool>
     /// The gradients, and the old values.
     #[cfg_attr(optimized, inline(always))]
     pub fn load(&self) -> (f32x16<S>, Values<f32x16<S>>) {
-        let (Task { config: Config { formats, .. }, order, .. }, vector) =
+        let (Task { config: Config { formats, .. }, order, signed_code, .. }, vector) =
             (Self::known(self.given), self.vector);
         let PerArray([weights, grads, signed, roots, .., master, _, _]) = &self.tile.arrays;
         let grad = vector.load(formats.grads, order, grads);
@@ -201,13 +217,8 @@ impl<'a, S: Simd, K: Kernel, const SPECIALTY: usize, const GUARDED: bool>
             } else {
                 None
             };
-            let (first, second) = coder.get(
-                order,
-                const { Self::RULE.signed_code() },
-                vector.index,
-                vector.codes(signed),
-                roots,
-            );
+            let (first, second) =
+                coder.get(order, signed_code, vector.index, vector.codes(signed), roots);
             (state[0], state[1]) = (first, if roots.is_some() { second } else { state[1] });
         }
         (grad, Values { weight, state })
@@ -215,7 +226,7 @@ impl<'a, S: Simd, K: Kernel, const SPECIALTY: usize, const GUARDED: bool>
 
     #[cfg_attr(optimized, inline(always))]
     pub fn apply(&self, grad: f32x16<S>, mut old: Values<f32x16<S>>) -> Outcome<S> {
-        let Task { config, numbers, .. } = Self::known(self.given);
+        let Task { rule, config, numbers, .. } = Self::known(self.given);
         let (simd, one) = (grad.simd, grad.constant(1.0));
         // From one, the sum is never subnormal, which would be slow.
         let mut guards = if GUARDED { Guards::Acting } else { Guards::Watching(one) };
@@ -234,13 +245,14 @@ impl<'a, S: Simd, K: Kernel, const SPECIALTY: usize, const GUARDED: bool>
             column = f32x16::from_slice(simd, &numbers.column_rates[first..first + LANES]);
         }
 
-        let mut new = K::apply(&numbers.step, &mut guards, column, grad, old);
+        let apply = Apply { step: &numbers.step, guards: &mut guards, column, grad, old };
+        let mut new = K::call(rule, apply);
         new.weight = guards.within(new.weight, HUGE);
         // Rounding to f16 stops at its largest value, and the f32 copies must stop there too.
         if config.formats.params == Format::F16
             && (config.formats.master || config.average || config.statistics)
         {
-            new.weight = new.weight.within(config.max_weight());
+            new.weight = new.weight.within(config.formats.params.max_weight());
         }
         let needs_guards =
             matches!(guards, Guards::Watching(sum) if !sum.simd_lt(HARMLESS).all_true());
@@ -269,7 +281,7 @@ impl<'a, S: Simd, K: Kernel, const SPECIALTY: usize, const GUARDED: bool>
         live: Option<mask32x16<S>>,
         moves: Option<mask32x16<S>>,
     ) {
-        let (Task { config, numbers, order }, vector, draw) =
+        let (Task { config, numbers, order, .. }, vector, draw) =
             (Self::known(self.given), self.vector, self.noise.draw());
         self.store_state::<0>(new.state[0], draw, moves);
         self.store_state::<1>(new.state[1], draw, moves);

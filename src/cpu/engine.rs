@@ -8,8 +8,8 @@ use super::store::{Bank, CpuHome};
 use crate::error::Result;
 use crate::model::description::Description;
 use crate::model::layout::{Array, Lot, Span};
-use crate::optimizer::engine::{Backend, Engine, FRESH_ROW, Swap};
-use crate::optimizer::run::Run;
+use crate::optimizer::engine::{Backend, Engine, FRESH_ROW};
+use crate::optimizer::run::{Run, Swap};
 use crate::step::statistics::Counters;
 use crate::step::status::{Status, saturate};
 

@@ -7,7 +7,8 @@ use fearless_simd::prelude::*;
 use fearless_simd::{Level, dispatch, f32x16, mask32x16, u32x16};
 
 use super::cursor::{Cursor, Outcome, Task, Tile};
-use super::specialty::{GENERAL, SPECIALTIES, has_specialties};
+use super::kernels::{AnyKernel, Kernels};
+use super::specialty::{Choice, GENERAL, SPECIALTIES};
 use crate::math::simd::{LANES, Order};
 use crate::rules::declaration::{ForKernel, Kernel};
 
@@ -104,13 +105,8 @@ pub(super) struct Loops {
     pub guarded: Guarded,
 }
 
-/// Picks the loops for one of the [`SPECIALTIES`].
-pub(super) struct Pick(pub usize);
-
-impl ForKernel for Pick {
-    type Output = Loops;
-
-    fn call<K: Kernel>(self) -> Loops {
+impl Loops {
+    fn of<K: Kernels>(specialty: usize) -> Self {
         let by_specialty: [Fast; SPECIALTIES.len()] = [
             fast::<K, 0>,
             fast::<K, 1>,
@@ -122,11 +118,27 @@ impl ForKernel for Pick {
             fast::<K, 7>,
             fast::<K, 8>,
         ];
-        Loops { fast: by_specialty[self.0], guarded: guarded::<K> }
+        Self { fast: by_specialty[specialty], guarded: guarded::<K> }
     }
 }
 
-fn fast<K: Kernel, const SPECIALTY: usize>(
+impl ForKernel for Choice {
+    type Output = Loops;
+
+    fn call<K: Kernel>(self) -> Loops {
+        if const { K::HAS_OWN_LOOPS } && self.is_own {
+            return Loops::of::<K>(self.specialty);
+        }
+        Loops::of::<AnyKernel>(self.specialty)
+    }
+}
+
+/// Whether a copy of the loops is left out of the build.
+const fn is_missing<S: Simd, K: Kernels>(specialty: usize) -> bool {
+    !Choice { specialty, is_own: K::ONLY.is_some() }.exists(S::f32s::LEN)
+}
+
+fn fast<K: Kernels, const SPECIALTY: usize>(
     level: Level,
     task: &Task,
     tile: &mut Tile,
@@ -137,14 +149,14 @@ fn fast<K: Kernel, const SPECIALTY: usize>(
 }
 
 #[inline(always)]
-fn fast_on<S: Simd, K: Kernel, const SPECIALTY: usize>(
+fn fast_on<S: Simd, K: Kernels, const SPECIALTY: usize>(
     simd: S,
     task: &Task,
     tile: &mut Tile,
     vectors: Range<usize>,
     tally: &mut Tally,
 ) -> usize {
-    if const { SPECIALTY != GENERAL && !has_specialties(S::f32s::LEN) } {
+    if const { is_missing::<S, K>(SPECIALTY) } {
         unreachable!("this instruction set has only the general loop");
     }
     let mut cursor = Cursor::<S, K, SPECIALTY, false>::new(simd, task, tile, vectors.start);
@@ -167,35 +179,51 @@ fn fast_on<S: Simd, K: Kernel, const SPECIALTY: usize>(
     cursor.index()
 }
 
-fn guarded<K: Kernel>(
+fn guarded<K: Kernels>(
     level: Level,
     task: &Task,
     tile: &mut Tile,
     vectors: &[Live],
     tally: &mut Tally,
 ) {
-    dispatch!(level, simd => {
-        let mut cursor = Cursor::<_, K, GENERAL, true>::new(simd, task, tile, 0);
-        let (mut squares, zero) = (Squares::new(simd), f32x16::splat(simd, 0.0));
-        for (position, vector) in vectors.iter().enumerate() {
-            let upcoming = vectors.get(position + LISTED_AHEAD).unwrap_or(vector);
-            cursor.seek(vector.index as usize, (upcoming.index - vector.index) as usize);
-            let (grad, old) = cursor.load();
-            let Outcome { mut new, scaled_grad, .. } = cursor.apply(grad, old);
-            let live = vector.lanes(simd, task.order);
-            tally.non_finite += u64::from((live & !grad.is_finite()).to_bitmask().count_ones());
-            let moves = live & grad.is_finite() & old.weight.is_finite();
-            if task.config.statistics {
-                squares.note(moves.select(scaled_grad, zero), moves.select(new.weight, zero), moves.select(new.weight - old.weight, zero));
-            }
-            // The average and 8-bit blocks take these in from lanes that do not move, too.
-            new.weight = moves.select(new.weight, old.weight);
-            new.state[0] = moves.select(new.state[0], old.state[0]);
-            new.state[1] = moves.select(new.state[1], old.state[1]);
-            cursor.store(new, Some(live), Some(moves));
-        }
+    dispatch!(level, simd => guarded_on::<_, K>(simd, task, tile, vectors, tally));
+}
+
+#[inline(always)]
+fn guarded_on<S: Simd, K: Kernels>(
+    simd: S,
+    task: &Task,
+    tile: &mut Tile,
+    vectors: &[Live],
+    tally: &mut Tally,
+) {
+    if const { is_missing::<S, K>(GENERAL) } {
+        unreachable!("this instruction set has only the shared loops");
+    }
+    let mut cursor = Cursor::<_, K, GENERAL, true>::new(simd, task, tile, 0);
+    let (mut squares, zero) = (Squares::new(simd), f32x16::splat(simd, 0.0));
+    for (position, vector) in vectors.iter().enumerate() {
+        let upcoming = vectors.get(position + LISTED_AHEAD).unwrap_or(vector);
+        cursor.seek(vector.index as usize, (upcoming.index - vector.index) as usize);
+        let (grad, old) = cursor.load();
+        let Outcome { mut new, scaled_grad, .. } = cursor.apply(grad, old);
+        let live = vector.lanes(simd, task.order);
+        tally.non_finite += u64::from((live & !grad.is_finite()).to_bitmask().count_ones());
+        let moves = live & grad.is_finite() & old.weight.is_finite();
         if task.config.statistics {
-            squares.add_to(tally);
+            squares.note(
+                moves.select(scaled_grad, zero),
+                moves.select(new.weight, zero),
+                moves.select(new.weight - old.weight, zero),
+            );
         }
-    });
+        // The average and 8-bit blocks take these in from lanes that do not move, too.
+        new.weight = moves.select(new.weight, old.weight);
+        new.state[0] = moves.select(new.state[0], old.state[0]);
+        new.state[1] = moves.select(new.state[1], old.state[1]);
+        cursor.store(new, Some(live), Some(moves));
+    }
+    if task.config.statistics {
+        squares.add_to(tally);
+    }
 }

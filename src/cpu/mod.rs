@@ -4,6 +4,7 @@ pub(crate) mod backend;
 mod cursor;
 mod engine;
 mod job;
+mod kernels;
 pub(crate) mod lent;
 mod loops;
 mod measure;

@@ -8,7 +8,8 @@ use super::numbers::Numbers;
 use crate::formats::format::Format::{Bf16, F16, F32};
 use crate::formats::format::{Format, StateFormat};
 use crate::math::simd::Order;
-use crate::rules::declaration::{Declaration, StateArray};
+use crate::rules::declaration::StateArray;
+use crate::rules::table::Rule;
 use crate::step::config::{Config, Formats};
 
 const fn common(format: Format, state: StateFormat, master: bool) -> Option<Formats> {
@@ -30,57 +31,66 @@ pub(super) const SPECIALTIES: [Option<Formats>; 9] = [
 ];
 pub(super) const GENERAL: usize = 0;
 
-/// By the instruction set's number of lanes. Copies for old or emulated ones would double the
-/// time to build the crate.
-pub(super) const fn has_specialties(lanes: usize) -> bool {
-    lanes > 4 || cfg!(target_arch = "aarch64")
+/// Which copy of the loops takes a tensor.
+#[derive(Clone, Copy)]
+pub(super) struct Choice {
+    /// Its place in [`SPECIALTIES`].
+    pub specialty: usize,
+    /// Whether it is for the tensor's rule alone.
+    pub is_own: bool,
+}
+
+impl Choice {
+    /// Whether this copy is compiled for an instruction set with that many lanes. Copies for old or
+    /// emulated ones would double the time to build the crate.
+    pub const fn exists(self, lanes: usize) -> bool {
+        let is_x86 = cfg!(any(target_arch = "x86", target_arch = "x86_64"));
+        match self.specialty {
+            _ if lanes > 4 || cfg!(target_arch = "aarch64") => true,
+            GENERAL => !(self.is_own && is_x86),
+            _ => false,
+        }
+    }
 }
 
 fn lanes<S: Simd>(_: S) -> usize {
     S::f32s::LEN
 }
 
-/// Whether only the general loop has this array.
+/// Whether, of a rule's own loops, only the general one has this array.
 pub(super) const fn is_rare(array: &StateArray) -> bool {
     array.optional && array.stays_f32
 }
 
 /// The order of lanes in a specialty's loop. They can be in pairs if no array is of f32 or f16.
-pub(super) const fn lane_order(specialty: usize, arrays: &[StateArray]) -> Order {
-    let keeps_f32 =
-        matches!(arrays.last(), Some(StateArray { stays_f32: true, optional: false, .. }));
+pub(super) const fn lane_order(specialty: usize) -> Order {
     match SPECIALTIES[specialty] {
-        Some(Formats { params: Bf16, state: StateFormat::Bf16 | StateFormat::Int8, .. })
-            if !keeps_f32 =>
-        {
+        Some(Formats { params: Bf16, state: StateFormat::Bf16 | StateFormat::Int8, .. }) => {
             Order::Pairs
         }
         _ => Order::Plain,
     }
 }
 
-/// Which of [`SPECIALTIES`] takes a tensor.
-pub(super) fn choose(level: Level, config: &Config, numbers: &Numbers) -> usize {
-    let kept = config
-        .rule
-        .into_iter()
-        .flat_map(Declaration::arrays)
-        .zip(config.keeps)
-        .filter(|&(_, kept)| kept);
+pub(super) fn choose(level: Level, rule: &Rule, config: &Config, numbers: &Numbers) -> Choice {
+    let (lanes, formats) = (dispatch!(level, simd => lanes(simd)), config.formats);
+    let own = Choice { specialty: GENERAL, is_own: true };
+    let is_own = rule.declaration().has_own_loops && own.exists(lanes);
+    let kept = rule.arrays().into_iter().flatten();
+    // A specialty has all state in one format.
+    let stands_out = |array: &StateArray| {
+        (array.stays_f32 && formats.state != StateFormat::F32) || (is_own && is_rare(array))
+    };
     let has_extras = config.clips_values
         || config.column_rates
         || config.average
         || numbers.flushes
         || numbers.grad_prescale != 1.0
-        || kept.clone().any(|(array, _)| is_rare(array));
-    if has_extras || !has_specialties(dispatch!(level, simd => lanes(simd))) {
-        return GENERAL;
-    }
+        || kept.clone().any(stands_out);
     // Without state, the loop for bf16 state will do, whose lanes are in pairs.
-    let in_pairs = Formats { state: StateFormat::Bf16, ..config.formats };
-    let fits = |formats: &Option<Formats>| {
-        *formats == Some(config.formats)
-            || (*formats == Some(in_pairs) && kept.clone().count() == 0)
-    };
-    SPECIALTIES.iter().position(fits).unwrap_or(GENERAL)
+    let in_pairs = (kept.count() == 0).then_some(Formats { state: StateFormat::Bf16, ..formats });
+    let fits = |own: &Option<Formats>| own.is_some() && [Some(formats), in_pairs].contains(own);
+    let special = SPECIALTIES.iter().position(fits).map(|specialty| Choice { specialty, is_own });
+    let special = special.filter(|choice| !has_extras && choice.exists(lanes));
+    special.unwrap_or(Choice { specialty: GENERAL, is_own })
 }

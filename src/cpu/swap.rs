@@ -1,4 +1,4 @@
-//! Puts the average in the place of the weights, or the weights back. Twin: `shaders/swap.wgsl`.
+//! Puts other weights in the place of those that train, or those back. Twin: `shaders/swap.wgsl`.
 
 use fearless_simd::dispatch;
 use fearless_simd::prelude::*;
@@ -10,9 +10,8 @@ use super::store::CpuHome;
 use super::vector::Vector;
 use crate::error::Result;
 use crate::math::simd::{LANES, Order};
-use crate::model::layout::PerArray;
-use crate::optimizer::engine::Swap;
-use crate::optimizer::run::Run;
+use crate::model::layout::{Array, PerArray};
+use crate::optimizer::run::{Run, Swap};
 
 impl OnCpu {
     pub(super) fn swap_lent(
@@ -22,13 +21,18 @@ impl OnCpu {
         lent: Vec<Lent>,
     ) -> Result<()> {
         let (description, level) = (&run.description, self.level);
-        let jobs = whole_tensors(description, lent)?;
-        jobs.iter()
-            .zip(&description.tensors)
-            .try_for_each(|(job, tensor)| job.check_reaches_weights(tensor))?;
+        let mut jobs = whole_tensors(description, lent)?;
+        for (job, (_, tensor, record)) in jobs.iter_mut().zip(run.tensors()) {
+            job.len *= usize::from(record.is_stashed);
+            job.check_reaches_weights(tensor)?;
+        }
         each_batch(&mut complete(jobs, run, &mut self.store), |batch| {
             for job in batch {
-                let PerArray([weights, .., average, stash]) = &mut job.arrays;
+                let evaluation =
+                    run.evaluation(job.part.position).filter(|_| swap == Swap::Evaluation);
+                let source = evaluation.map_or(Array::Average, |of| Array::State(of.slot));
+                let source = std::mem::take(&mut job.arrays[source]);
+                let PerArray([weights, .., master, _, stash]) = &mut job.arrays;
                 if swap == Swap::Back {
                     weights.copy_from_slice(stash);
                     continue;
@@ -38,10 +42,15 @@ impl OnCpu {
                     description.group_of(&description.tensors[job.part.position]).precision.params;
                 dispatch!(level, simd => for index in 0..job.len.div_ceil(LANES) {
                     let vector = Vector::<_, true> { simd, index, ahead: 0 };
-                    let average = vector.wide(average);
-                    // An element that has no average yet keeps its weight.
-                    let has_average = average.to_bits().simd_ne(0);
-                    vector.store(format, Order::Plain, weights, average, None, Some(has_average));
+                    let mut values = vector.wide(source);
+                    // An element that has no average or iterate yet keeps its weight.
+                    let has_started = values.to_bits().simd_ne(0);
+                    if let Some(evaluation) = evaluation {
+                        let master = (!master.is_empty()).then_some(&**master);
+                        let weight = vector.load_weights(format, Order::Plain, weights, master);
+                        values = evaluation.weight(weight, values, format.max_weight());
+                    }
+                    vector.store(format, Order::Plain, weights, values, None, Some(has_started));
                 });
             }
         });

@@ -6,7 +6,7 @@ use fearless_simd::{Level, dispatch};
 
 use super::cursor::{Task, Tile};
 use super::job::Job;
-use super::loops::{Live, Loops, Pick, Tally};
+use super::loops::{Live, Loops, Tally};
 use super::numbers::Numbers;
 use super::prefetch::{Streams, vectors_ahead};
 use super::specialty::{choose, lane_order};
@@ -14,7 +14,7 @@ use super::store::cast_mut;
 use super::vector::Vector;
 use crate::formats::blocks::{Coder, Moments, TILE};
 use crate::formats::format::StateFormat;
-use crate::formats::int8::{BLOCK, SignedCode};
+use crate::formats::int8::BLOCK;
 use crate::formats::weights::next_average;
 use crate::math::simd::{LANES, Order};
 use crate::model::group::Group;
@@ -30,7 +30,6 @@ pub(super) struct Updater<'a> {
     level: Level,
     pub task: Task<'a>,
     loops: Loops,
-    signed_code: SignedCode,
     /// The bytes of an element in each array but the scales.
     sizes: PerArray<usize>,
 }
@@ -46,19 +45,25 @@ pub(super) struct Scratch {
 impl<'a> Updater<'a> {
     pub fn new(
         level: Level,
-        group: &Group,
+        group: &'a Group,
         options: &StepOptions,
         column_rates: bool,
         numbers: Numbers<'a>,
     ) -> Self {
-        let (config, rule) =
-            (Config { column_rates, ..Config::new(group, options) }, group.rule.declaration());
-        let (specialty, layout) = (choose(level, &config, &numbers), Layout::new(group, options));
+        let (config, rule) = (Config { column_rates, ..Config::new(group, options) }, &group.rule);
+        let (choice, layout) =
+            (choose(level, rule, &config, &numbers), Layout::new(group, options));
         Self {
             level,
-            task: Task { config, numbers, order: lane_order(specialty, rule.arrays()) },
-            loops: group.rule.for_kernel(Pick(specialty)),
-            signed_code: rule.signed_code(),
+            task: Task {
+                rule,
+                config,
+                codings: Array::STATE.map(|array| layout[array]),
+                signed_code: rule.declaration().signed_code(),
+                numbers,
+                order: lane_order(choice.specialty),
+            },
+            loops: rule.for_kernel(choice),
             sizes: PerArray::from_fn(|array| layout[array].map_or(0, Coding::element_size)),
         }
     }
@@ -174,7 +179,7 @@ impl<'a> Updater<'a> {
         let blocks = elements.start / BLOCK..elements.end.div_ceil(BLOCK);
         let padded = blocks.len() * BLOCK;
         let scales = &mut cast_mut(std::mem::take(&mut tile.arrays[Array::Scales]))[blocks];
-        tile.coder.insert(coder).open(self.signed_code, scales);
+        tile.coder.insert(coder).open(self.task.signed_code, scales);
         self.sweep(&mut tile, elements.len(), padded, tally);
         let Tile { arrays: PerArray([_, _, first, second, ..]), coder: Some(coder), .. } = tile
         else {
@@ -183,8 +188,8 @@ impl<'a> Updater<'a> {
         let second = if self.sizes[Array::State(1)] == 1 { &mut second[..padded] } else { &mut [] };
         let codes = Moments { first: &mut first[..padded], second };
         dispatch!(self.level, simd => match self.task.order {
-            Order::Plain => coder.finish(simd, Order::Plain, self.signed_code, codes, scales),
-            Order::Pairs => coder.finish(simd, Order::Pairs, self.signed_code, codes, scales),
+            Order::Plain => coder.finish(simd, Order::Plain, self.task.signed_code, codes, scales),
+            Order::Pairs => coder.finish(simd, Order::Pairs, self.task.signed_code, codes, scales),
         });
     }
 

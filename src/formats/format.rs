@@ -7,6 +7,7 @@ use fearless_simd::{Level, dispatch, f32x16, u16x16, u32x16};
 use serde::{Deserialize, Serialize};
 
 use super::{bf16, f16};
+use crate::math::number::HUGE;
 use crate::math::simd::{LANES, Order, read_padded, write_cut};
 
 /// The format of weights or gradients.
@@ -111,6 +112,12 @@ impl Format {
             Self::Bf16 => half::bf16::MAX.to_f32_const(),
             Self::F16 => half::f16::MAX.to_f32_const(),
         }
+    }
+
+    /// Where weights of this format saturate.
+    #[inline(always)]
+    pub(crate) fn max_weight(self) -> f32 {
+        self.max().min(HUGE as f32)
     }
 }
 

@@ -13,8 +13,8 @@ use crate::error::{Error, Result};
 use crate::model::description::Description;
 use crate::model::layout::{Array, Lot, Span};
 use crate::optimizer::blocking::block_on;
-use crate::optimizer::engine::{Backend, Change, Engine, Swap};
-use crate::optimizer::run::Run;
+use crate::optimizer::engine::{Backend, Change, Engine};
+use crate::optimizer::run::{Run, Swap};
 use crate::step::statistics::Counters;
 use crate::step::status::Status;
 

@@ -8,8 +8,7 @@ use crate::error::Result;
 use crate::model::description::Description;
 use crate::model::layout::Array;
 use crate::model::tensor::{Storage, Tensor};
-use crate::optimizer::engine::Swap;
-use crate::optimizer::run::{Record, Run};
+use crate::optimizer::run::{Record, Run, Swap};
 use crate::step::config::Config;
 
 /// For each tensor, the kernel that takes it, if any.
@@ -47,10 +46,11 @@ pub(super) fn parts_in_step(gpu: &Gpu, run: &Run<GpuHome>, knows_grads: bool) ->
 }
 
 pub(super) fn parts_in_swap(gpu: &Gpu, run: &Run<GpuHome>, swap: Swap) -> Result<Parts> {
-    let part = |tensor| {
-        Some(Variant::swap(swap, run.description.group_of(tensor).precision.params, gpu.shape))
+    let part = |(_, tensor, record): (_, _, &Record<_>)| {
+        let config = Config::new(run.description.group_of(tensor), &run.description.options);
+        record.is_stashed.then(|| Variant::swap(swap, config, gpu.shape))
     };
-    checked(run, run.description.tensors.iter().map(part).collect())
+    checked(run, run.tensors().map(part).collect())
 }
 
 fn checked(run: &Run<GpuHome>, parts: Parts) -> Result<Parts> {

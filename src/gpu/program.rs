@@ -16,8 +16,7 @@ use super::table::plan_table;
 use super::variant::Pass;
 use crate::error::Result;
 use crate::model::description::Description;
-use crate::optimizer::engine::Swap;
-use crate::optimizer::run::Run;
+use crate::optimizer::run::{Run, Swap};
 
 /// The size of the shader's `Totals`.
 const PARTIAL_BYTES: u64 = 12;

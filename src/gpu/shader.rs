@@ -11,7 +11,7 @@ use crate::formats::int8::SignedCode;
 use crate::math::noise::name_hash;
 use crate::model::layout::Coding;
 use crate::model::options::StepOptions;
-use crate::optimizer::engine::Swap;
+use crate::optimizer::run::Swap;
 use crate::rules::declaration::{Declaration, MAX_ARRAYS, MAX_RUNNING, MAX_SCALARS};
 use crate::step::config::Formats;
 
@@ -99,7 +99,7 @@ fn chunked(variant: &Variant) -> String {
     let plan_access = if config.statistics { "read_write" } else { "read" };
     let _ =
         writeln!(source, "@group(0) @binding(1) var<storage, {plan_access}> plan: array<vec4u>;");
-    let _ = writeln!(source, "const MAX_WEIGHT = {:e}f;", config.max_weight());
+    let _ = writeln!(source, "const MAX_WEIGHT = {:e}f;", params.max_weight());
     source += &switches([
         ("MASKED", masked),
         ("COLUMN_RATES", config.column_rates),
@@ -116,7 +116,17 @@ fn chunked(variant: &Variant) -> String {
     let rule = match (pass, config.rule) {
         (Pass::Measure, _) => return source + files!("totals", "reduce", "measure"),
         (Pass::Swap(swap), _) => {
-            return source + &switches([("SWAPS_IN", swap == Swap::In)]) + files!("swap");
+            // The last array is the one that a rule can keep in f32.
+            let slot = config.keeps.iter().rposition(|&kept| kept).unwrap_or(0);
+            let _ = writeln!(
+                source,
+                "fn load_iterate(chunk: Chunk, quad: Quad) -> vec4u {{ return load_state_{slot}(chunk, quad); }}"
+            );
+            source += &switches([
+                ("SWAPS_IN", swap != Swap::Back),
+                ("EVALUATES", swap == Swap::Evaluation),
+            ]);
+            return source + files!("weights", "evaluation", "swap");
         }
         (_, None) => return source + files!("control", "noise", "weights", "upkeep", "idle"),
         (_, Some(rule)) => rule,
@@ -160,7 +170,7 @@ fn rule_source(rule: &Declaration, keeps: [bool; MAX_ARRAYS]) -> String {
         list(items.chain(std::iter::repeat(zero.to_owned())).take(len))
     };
     let (arrays, running) = (rule.arrays().iter(), rule.running().iter());
-    let mut source = String::from(files!("tick")) + rule.shader;
+    let mut source = String::from(files!("tick", "evaluation")) + rule.shader;
     for (array, kept) in arrays.clone().zip(keeps) {
         let _ = writeln!(source, "const KEEPS_{} = {kept};", array.name.to_uppercase());
     }

@@ -6,13 +6,13 @@ use bytemuck::{Pod, Zeroable};
 use super::batch::{Dispatch, Seat};
 use super::device::Gpu;
 use super::parts::Parts;
-use super::plan::Plan;
+use super::plan::{Piece, Plan};
 use super::store::GpuHome;
 use super::variant::{Pass, Variant};
 use crate::error::Result;
 use crate::model::layout::Array;
 use crate::model::tensor::Tensor;
-use crate::optimizer::run::{Record, Run};
+use crate::optimizer::run::{Record, Run, Swap};
 
 /// A tensor's entry at the start of the plan. Twin: `shaders/settings.wgsl`.
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -69,6 +69,17 @@ const fn words_in<T>() -> usize {
     size_of::<T>() / 4
 }
 
+/// The words that follow a piece's entry, in whole vectors.
+fn extras(run: &Run<GpuHome>, piece: &Piece, variant: &Variant) -> Vec<u32> {
+    match variant.pass {
+        Pass::Swap(Swap::Evaluation) => {
+            let share = run.evaluation(piece.tensor).map_or(0.0, |of| of.share as f32);
+            vec![share.to_bits(), 0, 0, 0]
+        }
+        _ => Vec::new(),
+    }
+}
+
 /// A piece has an entry for each pass in which its site has one of `seats`.
 pub(super) fn plan_table(
     gpu: &Gpu,
@@ -90,10 +101,10 @@ pub(super) fn plan_table(
             ))
         })
     });
-    let (mut chunks, mut pieces, mut sums) = (vec![0; planned.len()], 0, 0);
-    for (_, seat, variant, count) in entries.clone() {
+    let (mut chunks, mut piece_words, mut sums) = (vec![0; planned.len()], 0, 0);
+    for (piece, seat, variant, count) in entries.clone() {
         chunks[seat.dispatch] += count;
-        pieces += 1;
+        piece_words += words_in::<PieceEntry>() + extras(run, piece, variant).len();
         sums += count * usize::from(variant.config.statistics);
     }
     let rates = run
@@ -104,7 +115,7 @@ pub(super) fn plan_table(
     let first_rate = words_in::<TensorEntry>() * run.records.len().max(1);
     let first_piece =
         (first_rate + rates.clone().map(<[f32]>::len).sum::<usize>()).next_multiple_of(4);
-    let first_chunk = first_piece + words_in::<PieceEntry>() * pieces;
+    let first_chunk = first_piece + piece_words;
     let first_sum = (first_chunk + chunks.iter().sum::<usize>()).next_multiple_of(4);
     gpu.check_fits("the table of tensors", 4 * (first_sum + 4 * sums) as u64)?;
     let mut words = vec![0_u32; first_sum + 4 * sums];
@@ -130,10 +141,8 @@ pub(super) fn plan_table(
         table += count;
     }
     // Sums go in the order of tensors, so that no norm depends on their buffers.
-    let (mut partials, mut next_sum) = (0, first_sum as u32 / 4);
-    for (at, (piece, seat, variant, count)) in
-        (first_piece..).step_by(words_in::<PieceEntry>()).zip(entries)
-    {
+    let (mut partials, mut next_sum, mut at) = (0, first_sum as u32 / 4, first_piece);
+    for (piece, seat, variant, count) in entries {
         let (dispatch, word) =
             (&mut dispatches[seat.dispatch], |array| (piece.offsets[array] / 4) as u32);
         let entry = PieceEntry {
@@ -157,6 +166,11 @@ pub(super) fn plan_table(
         words[at..][..words_in::<PieceEntry>()].copy_from_slice(bytemuck::cast_slice(&[entry]));
         words[(dispatch.table + dispatch.chunks) as usize..][..count].fill(at as u32 / 4);
         dispatch.chunks += count as u32;
+        at += words_in::<PieceEntry>();
+        for word in extras(run, piece, variant) {
+            words[at] = word;
+            at += 1;
+        }
         if variant.pass == Pass::Measure {
             partials += count as u32;
         } else if variant.config.statistics {

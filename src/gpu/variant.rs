@@ -3,7 +3,7 @@
 use super::shape::KernelShape;
 use crate::formats::format::{Format, StateFormat};
 use crate::model::layout::{Array, Lot};
-use crate::optimizer::engine::Swap;
+use crate::optimizer::run::Swap;
 use crate::rules::declaration::MAX_ARRAYS;
 use crate::step::config::{Config, Formats};
 
@@ -79,9 +79,18 @@ impl Variant {
         Self::new(Pass::Idle, Config { formats, average, zero_grads, ..Config::default() }, shape)
     }
 
-    pub fn swap(swap: Swap, params: Format, shape: KernelShape) -> Self {
+    /// `config` is that of the tensor's update.
+    pub fn swap(swap: Swap, config: Config, shape: KernelShape) -> Self {
+        let Config { rule, keeps, formats: Formats { params, state, master, .. }, .. } = config;
         let formats = Formats { params, ..Formats::default() };
-        Self::new(Pass::Swap(swap), Config { formats, average: true, ..Config::default() }, shape)
+        let plain = Config { formats, average: swap == Swap::Average, ..Config::default() };
+        let with_state =
+            Config { rule, keeps, formats: Formats { state, master, ..formats }, ..plain };
+        Self::new(
+            Pass::Swap(swap),
+            if swap == Swap::Evaluation { with_state } else { plain },
+            shape,
+        )
     }
 
     /// The two arrays that can lie in any buffer, with their formats.
@@ -98,7 +107,7 @@ impl Variant {
     pub fn uses(&self, array: Array) -> bool {
         let Self { pass, config, .. } = self;
         match array {
-            Array::Weights => *pass == Pass::Update || config.average,
+            Array::Weights => matches!(pass, Pass::Update | Pass::Swap(_)) || config.average,
             Array::Grads => matches!(pass, Pass::Measure | Pass::Update) || config.zero_grads,
             Array::State(slot) => config.keeps[slot],
             Array::Scales => config.formats.state == StateFormat::Int8,

@@ -27,6 +27,7 @@ pub(crate) trait Number:
     fn at_most(self, ceiling: Self) -> Self;
     /// Zero unless `low < high`.
     fn only_if_less(self, low: Self, high: Self) -> Self;
+    fn if_less(self, high: Self, then: Self, otherwise: Self) -> Self;
     /// Tests for +0, as opposed to -0 or anything else.
     fn if_zero_bits(self, then: Self, otherwise: Self) -> Self;
 
@@ -108,6 +109,9 @@ macro_rules! float {
             }
             fn only_if_less(self, low: Self, high: Self) -> Self {
                 if low < high { self } else { 0.0 }
+            }
+            fn if_less(self, high: Self, then: Self, otherwise: Self) -> Self {
+                if self < high { then } else { otherwise }
             }
             fn if_zero_bits(self, then: Self, otherwise: Self) -> Self {
                 if self.to_bits() == 0 { then } else { otherwise }

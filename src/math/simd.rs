@@ -115,6 +115,10 @@ impl<S: Simd> Number for f32x16<S> {
         Self::from_bits(self.to_bits() & low.simd_lt(high).to_vector().cast_unsigned())
     }
     #[inline(always)]
+    fn if_less(self, high: Self, then: Self, otherwise: Self) -> Self {
+        self.simd_lt(high).select(then, otherwise)
+    }
+    #[inline(always)]
     fn if_zero_bits(self, then: Self, otherwise: Self) -> Self {
         self.to_bits().simd_eq(0).select(then, otherwise)
     }

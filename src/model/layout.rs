@@ -20,7 +20,7 @@ pub enum Array {
     Scales,
     Master,
     Average,
-    /// The training weights, while the average has taken their place.
+    /// The training weights, while others have taken their place.
     Stash,
 }
 
@@ -145,8 +145,12 @@ impl Coding {
     /// How `array` is stored in a group with the state format `format`.
     #[inline(always)]
     pub fn of_state(array: &StateArray, format: StateFormat) -> Self {
+        Self::of_format(if array.stays_f32 { StateFormat::F32 } else { format })
+    }
+
+    #[inline(always)]
+    pub fn of_format(format: StateFormat) -> Self {
         match format.elementwise() {
-            _ if array.stays_f32 => Self::Float(Format::F32),
             Some(format) => Self::Float(format),
             None => Self::Codes,
         }

@@ -3,7 +3,7 @@
 use std::fmt::Debug;
 use std::ops::Range;
 
-use super::run::Run;
+use super::run::{Run, Swap};
 use crate::check;
 use crate::error::Result;
 use crate::model::description::Description;
@@ -23,14 +23,6 @@ pub enum Change {
     Numbers,
     /// Which tensors take part, or which kernels they need.
     Work,
-}
-
-/// Which way weights and their average change places.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Swap {
-    /// The weights go to the stash, and the average takes their place.
-    In,
-    Back,
 }
 
 /// Holds the tensors and runs the steps. Arguments are already checked, tensors are known by their
@@ -98,7 +90,7 @@ pub trait Engine {
     /// Gives back the memory that no record uses any more, moving other arrays if that takes it.
     fn tidy(&mut self, _: &mut Run<Self::Home>) {}
 
-    /// Every tensor has its stash.
+    /// Swaps the tensors that are [stashed](super::run::Record::is_stashed).
     fn swap(&mut self, run: &mut Run<Self::Home>, swap: Swap) -> Result<()>;
 
     /// Whether `read` (or `write`) can reach the array, which matters for borrowed ones.
@@ -191,21 +183,28 @@ pub trait Engine {
         direction: Swap,
         swap: impl FnOnce(&mut Self, &mut Run<Self::Home>) -> Result<()>,
     ) -> Result<()> {
-        if run.swapped == (direction == Swap::In) {
+        if run.swapped == direction {
             return Ok(());
         }
-        let all = run.positions(|_, _| true);
-        if direction == Swap::In {
+        if direction != Swap::Back {
             run.check_whole("swap")?;
-            let has_average = run.description.options.ema_decay.is_some();
-            check::that("ema_decay", has_average, "is not set, so there is no average to swap in")
+            let can_swap =
+                direction != Swap::Average || run.description.options.ema_decay.is_some();
+            check::that("ema_decay", can_swap, "is not set, so there is no average to swap in")
                 .map_err(|problem| problem.of("step options"))?;
-            self.allocate(run, Lot::Stash, &all)?;
+            let changes = |&at: &usize| direction == Swap::Average || run.evaluation(at).is_some();
+            let positions: Vec<_> = (0..run.records.len()).filter(changes).collect();
+            self.allocate(run, Lot::Stash, &positions)?;
+            positions.into_iter().for_each(|at| run.records[at].is_stashed = true);
         }
         let outcome = swap(self, run);
-        run.swapped ^= outcome.is_ok();
-        if !run.swapped {
-            self.release(run, Lot::Stash, &all);
+        if outcome.is_ok() {
+            run.swapped = direction;
+        }
+        if run.swapped == Swap::Back {
+            let stashed = run.positions(|_, record| record.is_stashed);
+            self.release(run, Lot::Stash, &stashed);
+            stashed.into_iter().for_each(|at| run.records[at].is_stashed = false);
         }
         outcome
     }

@@ -2,7 +2,7 @@
 
 use super::blocking::block_on;
 use super::engine::Backend;
-use super::run::{Record, Run};
+use super::run::{Record, Run, Swap};
 use crate::error::Result;
 use crate::model::description::Description;
 use crate::model::group::GroupId;
@@ -36,7 +36,7 @@ impl<B: Backend> Optimizer<B> {
             description,
             origin: None,
             half_loaded: false,
-            swapped: false,
+            swapped: Swap::Back,
         };
         let mut optimizer = Self { run, backend };
         optimizer.house(0)?;

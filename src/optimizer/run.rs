@@ -5,6 +5,7 @@ use crate::math::noise::name_hash;
 use crate::model::description::Description;
 use crate::model::layout::{Array, Lot};
 use crate::model::tensor::{Tensor, TensorId};
+use crate::rules::evaluation::Evaluation;
 
 /// Everything about one tensor that its description does not say.
 #[derive(Debug)]
@@ -17,6 +18,8 @@ pub struct Record<H> {
     pub(crate) has_state: bool,
     /// Whether a resize has dropped its mask, and no other has been set since.
     pub(crate) awaits_mask: bool,
+    /// Whether its weights are in its stash, and others have taken their place.
+    pub(crate) is_stashed: bool,
     /// Where the backend keeps its arrays.
     pub(crate) home: H,
 }
@@ -43,6 +46,7 @@ impl<H: Default> Record<H> {
             settings: TensorSettings::default(),
             has_state: false,
             awaits_mask: false,
+            is_stashed: false,
             home: H::default(),
         }
     }
@@ -57,6 +61,16 @@ impl<H: Default> Record<H> {
     }
 }
 
+/// What takes the place of the weights. They wait in the stash meanwhile.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Swap {
+    Average,
+    /// The evaluation weights, in the tensors whose rule has such.
+    Evaluation,
+    /// The weights themselves again.
+    Back,
+}
+
 #[derive(Debug)]
 pub struct Run<H> {
     pub(crate) description: Description,
@@ -68,8 +82,8 @@ pub struct Run<H> {
     pub(crate) origin: Option<serde_json::Value>,
     /// Whether a load has written some arrays, but not all.
     pub(crate) half_loaded: bool,
-    /// Whether the average has taken the place of the weights.
-    pub(crate) swapped: bool,
+    /// The last swap.
+    pub(crate) swapped: Swap,
 }
 
 impl<H> Run<H> {
@@ -96,9 +110,19 @@ impl<H> Run<H> {
         ]
     }
 
+    /// How the tensor's evaluation weights follow from its state, if they are not just its weights.
+    pub(crate) fn evaluation(&self, position: usize) -> Option<Evaluation> {
+        let rule = &self.description.group_of(&self.description.tensors[position]).rule;
+        rule.spec().evaluation.filter(|_| self.records[position].has_state)
+    }
+
     /// For a call that needs the training weights. `action` says what it does.
     pub(crate) fn check_unswapped(&self, action: &'static str) -> Result<()> {
-        if self.swapped { Err(Error::AverageSwappedIn(action)) } else { Ok(()) }
+        match self.swapped {
+            Swap::Average => Err(Error::AverageSwappedIn(action)),
+            Swap::Evaluation => Err(Error::EvaluationWeightsSwappedIn(action)),
+            Swap::Back => Ok(()),
+        }
     }
 
     /// Every step and every save goes through this, so that a mix of two runs goes no further.

@@ -1,9 +1,9 @@
 //! Changes options between steps.
 
 use super::blocking::block_on;
-use super::engine::{Backend, Change, Swap};
+use super::engine::{Backend, Change};
 use super::handle::Optimizer;
-use super::run::TensorSettings;
+use super::run::{Swap, TensorSettings};
 use crate::check;
 use crate::error::Result;
 use crate::model::group::{Group, GroupId};
@@ -172,12 +172,22 @@ impl<B: Backend> Optimizer<B> {
     ///
     /// On a GPU, first submit the steps that you have recorded. Borrowed weights must be bound.
     pub fn swap_in_average(&mut self) -> Result<()> {
-        self.backend.swap_with(&mut self.run, Swap::In, |backend, run| backend.swap(run, Swap::In))
+        self.swap(Swap::Average)
     }
 
-    /// Restores the training weights bit for bit, if the average is in their place.
+    /// Puts the weights to evaluate with in the place of those that train, in the same way as
+    /// [`swap_in_average`](Self::swap_in_average). Only [`ScheduleFreeAdamW`](crate::ScheduleFreeAdamW)
+    /// tells the two apart. Other tensors stay as they are, so any training loop can call this.
+    pub fn swap_in_evaluation_weights(&mut self) -> Result<()> {
+        self.swap(Swap::Evaluation)
+    }
+
+    /// Restores the training weights bit for bit, if others are in their place.
     pub fn swap_back(&mut self) -> Result<()> {
-        self.backend
-            .swap_with(&mut self.run, Swap::Back, |backend, run| backend.swap(run, Swap::Back))
+        self.swap(Swap::Back)
+    }
+
+    pub(crate) fn swap(&mut self, swap: Swap) -> Result<()> {
+        self.backend.swap_with(&mut self.run, swap, |backend, run| backend.swap(run, swap))
     }
 }

@@ -135,6 +135,7 @@ impl Kernel for Adam {
         // A running maximum would keep the largest rounding error of 8-bit state for ever.
         StateArray::non_negative("max_exp_avg_sq").optional().narrowest(StateFormat::Bf16).in_f32(),
     ];
+    const HAS_OWN_LOOPS: bool = true;
 
     fn prepare(options: [f64; 8], tick: Tick, _: &mut [f64; 2]) -> [f64; 4] {
         let [_, _, _, decoupled_decay, eps, log_beta1, log_beta2, _] = options;

@@ -3,6 +3,7 @@
 
 use std::hash::{Hash, Hasher};
 
+use super::evaluation::Evaluation;
 use crate::check::Checked;
 use crate::formats::format::StateFormat;
 use crate::formats::int8::SignedCode;
@@ -125,12 +126,15 @@ pub(crate) struct Spec {
     pub keeps: [bool; MAX_ARRAYS],
     /// Where each entry of [`Kernel::STATE`] starts.
     pub starts: [f64; MAX_ARRAYS + MAX_RUNNING],
+    /// For a rule whose evaluation weights are not the ones that train.
+    pub evaluation: Option<Evaluation>,
 }
 
 impl Spec {
     /// With all of the state kept, and starting at zero.
     pub fn new(lr: f64, maximize: bool, options: &[f64]) -> Self {
-        Self { lr, maximize, options: padded(options), keeps: [true; _], starts: [0.0; _] }
+        let options = padded(options);
+        Self { lr, maximize, options, keeps: [true; _], starts: [0.0; _], evaluation: None }
     }
 }
 
@@ -141,6 +145,9 @@ pub(crate) trait Kernel {
     const STATE: &[StateArray];
     /// Whether the step is the sign of its state, which rounding can flip.
     const TAKES_SIGN: bool = false;
+    /// Whether the CPU path compiles its loops once more for this rule alone. That saves a few
+    /// cycles a vector, which shows in narrow formats, and costs seconds in every build.
+    const HAS_OWN_LOOPS: bool = false;
 
     /// Computes what depends only on the tensor's step, once for all its elements. This gives the
     /// fields of the shader's `Scalars`, and moves the running scalars on.
@@ -170,13 +177,21 @@ pub(crate) struct Declaration {
     pub shader: &'static str,
     pub state: &'static [StateArray],
     pub takes_sign: bool,
+    pub has_own_loops: bool,
     pub prepare: Prepare,
 }
 
 impl Declaration {
     pub const fn of<K: Kernel>() -> Self {
         let (name, shader, state, takes_sign) = (K::NAME, K::SHADER, K::STATE, K::TAKES_SIGN);
-        Self { name, shader, state, takes_sign, prepare: K::prepare }
+        Self {
+            name,
+            shader,
+            state,
+            takes_sign,
+            has_own_loops: K::HAS_OWN_LOOPS,
+            prepare: K::prepare,
+        }
     }
 
     /// The state besides the running scalars.

@@ -55,6 +55,7 @@ impl Kernel for Lion {
     const SHADER: &str = include_str!("../../shaders/rules/lion.wgsl");
     const STATE: &[StateArray] = &[StateArray::signed("exp_avg")];
     const TAKES_SIGN: bool = true;
+    const HAS_OWN_LOOPS: bool = true;
 
     fn prepare(_: [f64; 8], tick: Tick, _: &mut [f64; 2]) -> [f64; 4] {
         padded(&[tick.lr])

@@ -50,6 +50,7 @@ impl Kernel for Momentum {
     const NAME: &str = "momentum";
     const SHADER: &str = include_str!("../../shaders/rules/momentum.wgsl");
     const STATE: &[StateArray] = &[StateArray::signed("momentum_buffer")];
+    const HAS_OWN_LOOPS: bool = true;
 
     fn prepare(_: [f64; 8], tick: Tick, _: &mut [f64; 2]) -> [f64; 4] {
         padded(&[tick.lr])

@@ -76,6 +76,7 @@ impl Kernel for Sgd {
     const NAME: &str = "sgd";
     const SHADER: &str = include_str!("../../shaders/rules/sgd.wgsl");
     const STATE: &[StateArray] = &[StateArray::signed("momentum_buffer").optional()];
+    const HAS_OWN_LOOPS: bool = true;
 
     fn prepare(options: [f64; 8], tick: Tick, _: &mut [f64; 2]) -> [f64; 4] {
         let [_, undamped, ..] = options;

@@ -66,6 +66,7 @@ macro_rules! rules {
                 match self { $(Self::$options(options) => options.check(),)* }
             }
 
+            #[inline(always)]
             pub(crate) fn for_kernel<F: ForKernel>(&self, code: F) -> F::Output {
                 match self {
                     $(Self::$options(_) => code.call::<<$options as Options>::Kernel>(),)*
@@ -87,9 +88,15 @@ rules! {
     "adam" => adam::Adam,
     "adamw" => adam::AdamW,
     "nadam" => nadam::NAdam,
+    "radam" => radam::RAdam,
+    "adamax" => adamax::Adamax,
     "rmsprop" => rmsprop::RmsProp,
     "adagrad" => adagrad::Adagrad,
+    "adadelta" => adadelta::Adadelta,
+    "asgd" => asgd::Asgd,
+    "rprop" => rprop::Rprop,
     "lion" => lion::Lion,
+    "schedule_free_adamw" => schedule_free::ScheduleFreeAdamW,
 }
 
 impl Rule {
@@ -121,6 +128,19 @@ impl Rule {
     pub fn state_names(&self) -> Vec<&'static str> {
         let kept = self.arrays().into_iter().flatten().chain(self.declaration().running());
         kept.map(|array| array.name).collect()
+    }
+
+    /// The name and shape of each array of state that these options keep for a tensor of `shape`.
+    pub fn state_shapes(&self, shape: &[usize]) -> Vec<(&'static str, Vec<usize>)> {
+        let arrays = self.arrays().into_iter().flatten().map(|array| (array.name, shape.to_vec()));
+        let running = self.declaration().running().iter().map(|scalar| (scalar.name, Vec::new()));
+        arrays.chain(running).collect()
+    }
+
+    /// Whether the weights to evaluate with are others than those that train. See
+    /// [`swap_in_evaluation_weights`](crate::Optimizer::swap_in_evaluation_weights).
+    pub fn has_evaluation_weights(&self) -> bool {
+        self.spec().evaluation.is_some()
     }
 
     /// The rule's name and its arrays. Rules with equal labels can take over each other's state.

@@ -18,6 +18,8 @@ fn declared_state_fits_the_backends() {
             arrays.iter().rev().skip(1).all(|array| !array.stays_f32),
             "{name}: only the last stays f32"
         );
+        let is_last_and_wide = |slot: usize| slot + 1 == arrays.len() && arrays[slot].stays_f32;
+        assert!(rule.spec().evaluation.is_none_or(|of| is_last_and_wide(of.slot)), "{name}");
         let coded = rule
             .arrays()
             .map(|array| array.filter(|array| !array.stays_f32).map(|array| array.signed));

@@ -2,7 +2,6 @@
 //! picks a loop by it. Numbers are data, and decide nothing here.
 
 use crate::formats::format::{Format, StateFormat};
-use crate::math::number::HUGE;
 use crate::model::group::Group;
 use crate::model::layout::Coding;
 use crate::model::options::StepOptions;
@@ -60,11 +59,5 @@ impl Config {
     pub fn state_coding(&self, slot: usize) -> Option<Coding> {
         let array = self.rule.filter(|_| self.keeps[slot])?.arrays()[slot];
         Some(Coding::of_state(&array, self.formats.state))
-    }
-
-    /// Where weights saturate.
-    #[inline(always)]
-    pub fn max_weight(&self) -> f32 {
-        self.formats.params.max().min(HUGE as f32)
     }
 }

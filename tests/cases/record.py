@@ -19,7 +19,7 @@ from torch.optim import lr_scheduler, swa_utils
 
 HERE = Path(__file__).resolve().parent
 sys.path.insert(0, str(HERE.parents[1] / "scripts"))
-from record_case import RULES, Json, Recorder, write_case
+from record_case import SCHEDULE_FREE, Json, Recorder, make_optimizer, write_case
 
 TOLERANCE = {"rel": 2e-6, "abs": 1e-6}
 LARGEST_SHARE_FOR_PYTORCH = 1 / 3
@@ -86,9 +86,10 @@ class Run:
     def make_optimizer(self, name: str) -> optim.Optimizer:
         own = self.case.tensor_options.get(name, {})
         options = dict(own) if "rule" in own else self.case.optimizer | own
-        rule = RULES[options.pop("rule")]
-        cls = optim.SparseAdam if self.case.masked else rule
-        return cls([self.model[name]], **options)
+        rule, params = options.pop("rule"), [self.model[name]]
+        if self.case.masked:
+            return optim.SparseAdam(params, **options)
+        return make_optimizer(rule, params, **options)
 
     def backward(self, step: int) -> None:
         # Sizes rise and fall, so that AMSGrad's maximum and clipping come and go.
@@ -232,6 +233,26 @@ def rule_cases() -> Iterable[tuple[str, Case]]:
             everything = everything | options
             yield f"{rule}-{name}", Case(f"Sets {', '.join(options)}.", base | options)
         yield f"{rule}-all-options", Case("The options work together.", everything)
+
+
+def further_rule_cases() -> Iterable[tuple[str, Case]]:
+    """The other rules with their defaults, and with all options at once."""
+    decayed: Json = {"lr": 0.2, "eps": 0.05, "weight_decay": 0.3}
+    adam = decayed | {"betas": (0.7, 0.8), "maximize": True}
+    options: dict[str, Json] = {
+        "nadam": adam | {"momentum_decay": 0.5, "decoupled_weight_decay": True},
+        "radam": adam | {"betas": (0.7, 0.9)},
+        "adamax": adam,
+        "adadelta": decayed | {"rho": 0.7, "maximize": True},
+        "asgd": {"lr": 0.2, "lambd": 0.3, "alpha": 0.6, "t0": 3, "weight_decay": 0.1},
+        "rprop": {"lr": 0.1, "etas": (0.4, 1.5), "step_sizes": (0.03, 0.2)},
+        SCHEDULE_FREE: decayed | {"warmup_steps": 3, "r": 0.5, "weight_lr_power": 1},
+    }
+    for rule, own in options.items():
+        yield f"{rule}-defaults", Case("No option is given.", {"rule": rule}, steps=9)
+        about = "The options work together, and the rate changes on the way."
+        case = Case(about, {"rule": rule} | own, steps=9, rate_factors={4: 0.5})
+        yield f"{rule}-all-options", case
 
 
 SGD = {"rule": "sgd", "lr": 0.2, "momentum": 0.8, "weight_decay": 0.1}
@@ -417,7 +438,8 @@ def share_of_tolerance(got: Any, expected: Any) -> float:
 
 def main() -> None:
     recorded, shares = {}, {}
-    for name, case in (*rule_cases(), *group_cases(), *training_cases(), *row_cases()):
+    kinds = (rule_cases, further_rule_cases, group_cases, training_cases, row_cases)
+    for name, case in (named for kind in kinds for named in kind()):
         exact = recorded[name] = Run(name, case, torch.float64).record()
         single = Run(name, case, torch.float32).record()
         expected = {key: exact[key] for key in exact if key.startswith("expect")}

@@ -7,9 +7,9 @@ import torch
 from conversion.checkpoint import Checkpoint
 from conversion.rules import STATE
 from convert_checkpoint import from_torch, to_torch
-from record_case import RULES
+from record_case import RULES, SCHEDULE_FREE, make_optimizer
 from safetensors.torch import load_file, save_file
-from support import ROOT, case_tensors, fusestep, resume
+from support import ROOT, case_tensors, fusestep, manifest, resume
 
 LEG = 5
 FIXTURE = ROOT / "tests/fixtures/version-1.safetensors"
@@ -22,7 +22,14 @@ SETTINGS = [
     ("nadam", {"momentum_decay": 0.5, "decoupled_weight_decay": True}),
     ("rmsprop", {"momentum": 0.5, "centered": True}),
     ("adagrad", {"lr_decay": 0.1, "initial_accumulator_value": 0.5}),
+    ("radam", {"betas": (0.8, 0.9), "weight_decay": 0.1}),
+    ("adamax", {"weight_decay": 0.1}),
+    ("adadelta", {"rho": 0.7, "eps": 0.01}),
+    ("asgd", {"lambd": 0.5, "t0": 3}),
+    ("rprop", {"etas": (0.4, 1.5), "step_sizes": (0.005, 0.05)}),
 ]
+# Schedule-Free counts for whole groups, so it has tests of its own.
+SETTINGS = [(rule, options) for rule, options in SETTINGS if rule != SCHEDULE_FREE]
 
 
 def random(seed):
@@ -38,7 +45,7 @@ def grads(step):
 def start(rule, options, params):
     first, *others = params.items()
     groups = [{"params": [first], "lr": 0.03}, {"params": others}]
-    return RULES[rule](groups, **{"lr": 0.01} | options)
+    return make_optimizer(rule, groups, **{"lr": 0.01} | options)
 
 
 def train(optimizer, params, steps):
@@ -60,7 +67,8 @@ def test_a_detour_ends_as_the_unbroken_run(rule, options, tmp_path):
     train(unbroken, expected, range(3 * LEG))
     train(optimizer, params, range(LEG))
 
-    from_torch({"model": params, "optimizer": optimizer.state_dict()}, rule, checkpoint)
+    from_torch({"model": params, "optimizer": optimizer.state_dict()}, None, checkpoint)
+    assert manifest(checkpoint)["groups"][0]["rule"]["rule"] == rule
     tensors = case_tensors(params)
     tensors[0]["options"] = {"lr": 0.03}
     steps = [{"grads": grads(step)} for step in range(LEG, 2 * LEG)]
@@ -78,11 +86,11 @@ def test_a_detour_ends_as_the_unbroken_run(rule, options, tmp_path):
         torch.testing.assert_close(got, want, rtol=2e-6, atol=1e-6)
 
 
-@pytest.mark.parametrize("rule", RULES)
+@pytest.mark.parametrize("rule", dict(SETTINGS))
 def test_a_tensor_that_never_trained_has_no_state_on_either_side(rule, tmp_path):
     checkpoint = tmp_path / "run.safetensors"
     expected, params = random(100), random(100)
-    options = next((x for name, x in SETTINGS if name == rule and x), {})
+    options = dict(SETTINGS)[rule]
     unbroken, optimizer = start(rule, options, expected), start(rule, options, params)
     train(unbroken, expected, range(2 * LEG))
     train(optimizer, params, range(LEG))

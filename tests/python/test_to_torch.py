@@ -146,6 +146,8 @@ def test_load_into_goes_by_name_and_keeps_the_optimizers_own_switches(path):
         load_into(path, other, optim.AdamW(other[1].parameters()))
     with pytest.raises(ValueError, match="not adamw"):
         load_into(path, other, optim.RMSprop(other.parameters()))
+    with pytest.raises(ValueError, match="not adamw"):
+        load_into(path, other, optim.RAdam(other.parameters()))
     checkpoint = Checkpoint.read(path)
     del checkpoint.arrays["weights/1.bias"]
     checkpoint.write(path)
@@ -175,3 +177,20 @@ def test_a_tensors_factor_on_the_rate_reaches_pytorch_or_is_refused(path):
     assert [group["lr"] for group in apart.param_groups] == [0.1, 0.05]
     with pytest.raises(ValueError, match="'bias' has an lr_scale"):
         load_into(path, model, apart, lr_scheduler.ExponentialLR(apart, 0.5))
+
+
+@pytest.mark.parametrize(
+    ("saved", "live"),
+    [
+        (optim.RAdam, optim.Adam),
+        (optim.Adamax, optim.RAdam),
+        (optim.RAdam, optim.Adamax),
+    ],
+)
+def test_a_rule_is_not_taken_for_one_with_the_same_options(saved, live, path):
+    model = nn.Linear(2, 2)
+    optimizer = saved(model.named_parameters())
+    train(optimizer, list(model.parameters()), range(2))
+    from_torch(state_dicts(model=model, optimizer=optimizer), None, path)
+    with pytest.raises(ValueError, match=f"not {saved.__name__.lower()}"):
+        load_into(path, model, live(model.parameters()))

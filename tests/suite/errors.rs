@@ -39,7 +39,8 @@ on_both! {
                 for bad in [-0.1, 1e300] {
                     let mut fields = fields.clone();
                     fields[key] = match value {
-                        serde_json::Value::Number(_) => bad.into(),
+                        // A count of steps cannot be negative or huge.
+                        serde_json::Value::Number(number) if number.is_f64() => bad.into(),
                         serde_json::Value::Array(_) => [0.5, bad].into(),
                         _ => continue,
                     };

@@ -12,6 +12,7 @@ mod checkpoints;
 mod command;
 mod compact;
 mod errors;
+mod evaluation;
 mod faults;
 mod guest;
 mod layouts;

@@ -10,7 +10,8 @@ fn one_tensor_each(rules: &[Rule], precisions: &[Precision], len: usize) -> Desc
     let mut description = Description::new(rules[0]);
     for (index, rule) in rules.iter().enumerate() {
         for &precision in precisions.iter().filter(|precision| rule.supports(precision.state)) {
-            let group = description.add_group(Group::new(rule.with_lr(0.01)).precision(precision));
+            let group = description
+                .add_group(Group::new(rule.with_lr(rule.lr().max(0.01))).precision(precision));
             let name = format!("{index}: {} {precision}", rule.name());
             description.add_tensor(Tensor::new(name, [len]).group(group));
         }

@@ -25,7 +25,7 @@ fn is_exact(check: &Check) -> bool {
     state == StateFormat::F32 && (params == Format::F32 || master_weights)
 }
 
-const FIRST_DECAY: [&str; 4] = ["/betas/0", "/beta", "/momentum", "/alpha"];
+const FIRST_DECAY: [&str; 6] = ["/betas/0", "/beta", "/momentum", "/alpha", "/rho", "/etas/0"];
 
 /// The checks that mean something on the CPU.
 fn cpu_checks() -> impl Iterator<Item = Check> {
@@ -56,15 +56,18 @@ fn checks_have_distinct_names() {
 
 #[test]
 fn a_slightly_wrong_rule_is_caught_in_every_format() {
+    let mut missed = Vec::new();
     for check in cpu_checks() {
         let factor = if is_exact(&check) { 0.999 } else { 0.99 };
-        let comparison = run_altered(&check, &["/lr"], factor);
-        assert!(!comparison.passed(), "rate of {}: {comparison}", check.name());
-        if !matches!(check.group.rule.state_names()[..], [] | ["sum"]) {
-            let comparison = run_altered(&check, &FIRST_DECAY, factor);
-            assert!(!comparison.passed(), "decay of {}: {comparison}", check.name());
+        let decays = !matches!(check.group.rule.state_names()[..], [] | ["sum"] | ["ax", ..]);
+        for keys in [&["/lr"][..]].into_iter().chain(decays.then_some(&FIRST_DECAY[..])) {
+            let comparison = run_altered(&check, keys, factor);
+            if comparison.passed() {
+                missed.push(format!("{} of {}: {comparison}", keys[0], check.name()));
+            }
         }
     }
+    assert!(missed.is_empty(), "{missed:#?}");
 }
 
 /// A device may fuse multiplies with adds, and divide less exactly, which tips some roundings.

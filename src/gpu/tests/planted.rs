@@ -5,7 +5,7 @@ use crate::validate::verify::checks;
 
 /// Text in a shader, what replaces it, and part of the name of a check that must then fail. Trying
 /// every check would find that one too, only later.
-const FAULTS: [(&str, &str, &str); 33] = [
+const FAULTS: [(&str, &str, &str); 34] = [
     // The rules and the numbers of a step.
     ("options.eps * root2", "options.eps", "adam(eps"),
     ("max(x.max_exp_avg_sq, square)", "square", "amsgrad"),
@@ -53,10 +53,11 @@ const FAULTS: [(&str, &str, &str); 33] = [
     ("i < tensor.sums; i += THREADS", "i + 1u < tensor.sums; i += THREADS", "statistics"),
     ("select(vec4(0.0), x.weight, moves)", "x.weight", "statistics"),
     (
-        "narrow_weights(bitcast<vec4f>(average), vec4(0u), false)",
-        "narrow_weights(bitcast<vec4f>(average), vec4(0u), true)",
+        "narrow_weights(values, vec4(0u), false)",
+        "narrow_weights(values, vec4(0u), true)",
         "f16+master",
     ),
+    ("add_scaled(weight, gap, share)", "weight", "schedule_free_adamw"),
     ("job.takes_second != 0u", "false", "changed"),
     (" * tensor.lr_scale", "", "changed"),
     // What goes on while a tensor rests.

@@ -6,7 +6,7 @@ use naga::valid::{Capabilities, ValidationFlags, Validator};
 use crate::formats::int8::SignedCode;
 use crate::gpu::shader::Shader;
 use crate::gpu::variant::Variant;
-use crate::optimizer::engine::Swap;
+use crate::optimizer::run::Swap;
 use crate::step::config::Config;
 use crate::*;
 
@@ -77,12 +77,12 @@ fn every_shader_validates_and_translates_to_metal_and_hlsl() {
         let shared = update.shared && config.average;
         let slots = [update.slots[0] * u32::from(config.average), u32::from(!shared)];
         let idle = Variant { aligned, shared, slots, ..Variant::idle(config, true, shape) };
-        let direction = if config.average { Swap::In } else { Swap::Back };
-        let swap = Variant {
-            aligned,
-            slots: [1; 2],
-            ..Variant::swap(direction, config.formats.params, shape)
+        let direction = match config.rule {
+            Some(rule) if rule.name == "schedule_free_adamw" => Swap::Evaluation,
+            _ if config.average => Swap::Average,
+            _ => Swap::Back,
         };
+        let swap = Variant { aligned, slots: [1; 2], ..Variant::swap(direction, config, shape) };
         [update, measure, idle, swap].map(Shader::Chunked)
     };
     let decides = [(false, false), (true, false), (true, true)]

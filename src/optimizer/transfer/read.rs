@@ -9,6 +9,7 @@ use crate::model::tensor::{Tensor, TensorId};
 use crate::optimizer::blocking::block_on;
 use crate::optimizer::engine::Backend;
 use crate::optimizer::handle::Optimizer;
+use crate::optimizer::run::Swap;
 use crate::rules::declaration::MAX_ARRAYS;
 use crate::step::statistics::Counters;
 
@@ -51,6 +52,12 @@ impl<B: Backend> Optimizer<B> {
         block_on(self.read_average_async(ids))
     }
 
+    /// The weights to evaluate with, as [`swap_in_evaluation_weights`](Self::swap_in_evaluation_weights)
+    /// gives them before it rounds them.
+    pub fn read_evaluation_weights<I: TensorIds>(&self, ids: I) -> Result<I::Each<Vec<f32>>> {
+        block_on(self.read_evaluation_weights_async(ids))
+    }
+
     /// The step count and the rule's arrays.
     pub fn read_state<I: TensorIds>(&self, ids: I) -> Result<I::Each<State>> {
         block_on(self.read_state_async(ids))
@@ -71,6 +78,14 @@ impl<B: Backend> Optimizer<B> {
         self.read_averages(&self.wholes(ids.as_ids(), Array::Weights)?).await.map(I::each)
     }
 
+    /// [`read_evaluation_weights`](Self::read_evaluation_weights) without blocking.
+    pub async fn read_evaluation_weights_async<I: TensorIds>(
+        &self,
+        ids: I,
+    ) -> Result<I::Each<Vec<f32>>> {
+        self.read_evaluated(&self.wholes(ids.as_ids(), Array::Weights)?).await.map(I::each)
+    }
+
     /// [`read_state`](Self::read_state) without blocking.
     pub async fn read_state_async<I: TensorIds>(&self, ids: I) -> Result<I::Each<State>> {
         self.read_states(ids.as_ids()).await.map(I::each)
@@ -85,7 +100,9 @@ impl<B: Backend> Optimizer<B> {
         let description = self.description();
         let has_master = |position: usize, array| {
             let group = description.group_of(&description.tensors[position]);
-            array == Array::Weights && group.precision.has_master() && !self.run.swapped
+            array == Array::Weights
+                && group.precision.has_master()
+                && !self.run.records[position].is_stashed
         };
         let (mut values, mut wanted) = (Vec::new(), Vec::new());
         for (index, span @ &Span { tensor: position, array, .. }) in spans.iter().enumerate() {
@@ -126,6 +143,28 @@ impl<B: Backend> Optimizer<B> {
             gaps.for_each(|(value, weight)| *value = weight);
         }
         Ok(averages)
+    }
+
+    /// The evaluation weights of these spans of weights.
+    pub(crate) async fn read_evaluated(&self, spans: &[Span]) -> Result<Vec<Vec<f32>>> {
+        if self.run.swapped == Swap::Average {
+            self.run.check_unswapped("read the evaluation weights")?;
+        }
+        let mut weights = self.read_floats(spans).await?;
+        let pending = spans.iter().zip(&mut weights).filter_map(|(span, weights)| {
+            let is_in_place = self.run.records[span.tensor].is_stashed;
+            let evaluation = self.run.evaluation(span.tensor).filter(|_| !is_in_place)?;
+            Some((span.of(Array::State(evaluation.slot)), (evaluation, weights)))
+        });
+        let (spans, pending): (Vec<_>, Vec<_>) = pending.unzip();
+        let iterates = self.read_floats(&spans).await?;
+        for ((span, iterates), (evaluation, weights)) in spans.iter().zip(iterates).zip(pending) {
+            let limit = self.format(span.tensor, Array::Weights).max_weight();
+            for (weight, stored) in weights.iter_mut().zip(iterates) {
+                *weight = evaluation.weight(*weight, stored, limit);
+            }
+        }
+        Ok(weights)
     }
 
     async fn read_states(&self, ids: &[TensorId]) -> Result<Vec<State>> {

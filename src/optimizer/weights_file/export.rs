@@ -26,7 +26,8 @@ const RESERVED_NAME: &str = "__metadata__";
 const BATCH_ELEMENTS: u64 = 1 << 21;
 const OWNER: &str = "cannot export the weights";
 
-/// What an export holds. The default is the optimizer's weights, each in its own format.
+/// What an export holds. The default is the weights to
+/// [evaluate with](Optimizer::read_evaluation_weights), each in its own format.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct ExportOptions<'a> {
     /// Write the moving average in place of the weights.
@@ -122,7 +123,8 @@ impl<B: Backend> Optimizer<B> {
         out: &mut Output<impl Write>,
     ) -> Result<()> {
         let parts: Vec<_> = batch.iter().map(|&(_, part, _)| part).collect();
-        if !average && batch.iter().all(|(_, part, format)| part.format == *format) {
+        let is_stored = |part: &Part, format| part.format == format && part.iterate.is_none();
+        if !average && batch.iter().all(|&(_, part, format)| is_stored(part, format)) {
             return self.read_stored(&parts, |bytes| out.write(bytes)).await;
         }
         let (what, values) =

@@ -17,6 +17,8 @@ pub(super) struct Part {
     /// The format that the optimizer keeps them in.
     pub format: Format,
     has_master: bool,
+    /// Where the state holds a second set of weights, from which the evaluation weights follow.
+    pub iterate: Option<Array>,
 }
 
 impl Part {
@@ -55,6 +57,7 @@ impl<B: Backend> Optimizer<B> {
             span: Span { elements, ..description.whole(position, Array::Weights) },
             format: self.weights_format(tensor),
             has_master: description.group_of(tensor).precision.has_master(),
+            iterate: self.run.evaluation(position).map(|evaluation| Array::State(evaluation.slot)),
         };
         Ok(pieces(0..tensor.elements()).map(part).collect())
     }
@@ -68,10 +71,10 @@ impl<B: Backend> Optimizer<B> {
         self.backend.read(&self.run, &spans(parts), sink).await
     }
 
-    /// The weights with all their digits, or their average.
+    /// The evaluation weights with all their digits, or the average.
     pub(super) async fn read_parts(&self, parts: &[&Part], average: bool) -> Result<Vec<Vec<f32>>> {
         let spans = spans(parts);
-        if average { self.read_averages(&spans).await } else { self.read_floats(&spans).await }
+        if average { self.read_averages(&spans).await } else { self.read_evaluated(&spans).await }
     }
 
     /// `stored` is `values` in the part's format.
@@ -81,6 +84,10 @@ impl<B: Backend> Optimizer<B> {
         if part.has_master {
             let master = part.span.of(Array::Master);
             backend.write(run, &master, bytemuck::cast_slice(values))?;
+        }
+        // It starts again from these weights, which makes them the evaluation weights too.
+        if let Some(iterate) = part.iterate {
+            backend.write(run, &part.span.of(iterate), &vec![0; size_of_val(values)])?;
         }
         Ok(())
     }

@@ -7,12 +7,12 @@ use crate::error::{Error, Result};
 use crate::formats::format::Format;
 use crate::model::description::Description;
 use crate::model::group::{Group, GroupId};
-use crate::model::layout::{Array, Lot, PerArray, Span};
+use crate::model::layout::{Array, Lot, Span};
 use crate::model::precision::Precision;
 use crate::model::tensor::{Storage, Tensor};
-use crate::optimizer::engine::{Backend, Engine, FRESH_ROW, Swap};
+use crate::optimizer::engine::{Backend, Engine, FRESH_ROW};
 use crate::optimizer::memory;
-use crate::optimizer::run::{Record, Run};
+use crate::optimizer::run::{Record, Run, Swap};
 use crate::step::statistics::Counters;
 use crate::step::status::Status;
 
@@ -168,16 +168,22 @@ impl Engine for InF64 {
     }
 
     fn swap(&mut self, run: &mut Run<Vectors>, swap: Swap) -> Result<()> {
-        for record in &mut run.records {
-            let PerArray([weights, .., average, stash]) = &mut record.home.arrays;
-            for ((weight, average), stash) in weights.iter_mut().zip(average).zip(stash) {
-                match swap {
-                    Swap::In => {
-                        (*stash, *weight) =
-                            (*weight, if average.to_bits() == 0 { *weight } else { *average })
+        for position in run.positions(|_, record| record.is_stashed) {
+            let evaluation = run.evaluation(position);
+            let given = self.given[&run.description.tensors[position].group];
+            let arrays = &mut run.records[position].home.arrays;
+            for element in 0..arrays[Array::Weights].len() {
+                let weight = arrays[Array::Weights][element];
+                arrays[Array::Weights][element] = match (swap, evaluation) {
+                    (Swap::Back, _) => arrays[Array::Stash][element],
+                    (Swap::Evaluation, Some(evaluation)) => {
+                        let stored = arrays[Array::State(evaluation.slot)][element];
+                        evaluation.weight(weight, stored, given.params.max_weight().into())
                     }
-                    Swap::Back => *weight = *stash,
-                }
+                    _ if arrays[Array::Average][element].to_bits() == 0 => weight,
+                    _ => arrays[Array::Average][element],
+                };
+                arrays[Array::Stash][element] = weight;
             }
         }
         Ok(())

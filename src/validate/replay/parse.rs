@@ -138,15 +138,15 @@ impl Names<'_> {
         }
         for (name, arrays) in file.expect_state.iter() {
             let tensor = self.find("`expect_state`", name)?;
-            let kept = self.description.group_of(tensor).rule.state_names();
-
+            let shapes = self.description.group_of(tensor).rule.state_shapes(&tensor.shape);
             for (array, values) in arrays.iter() {
-                if !kept.contains(&array.as_str()) {
+                let Some((_, shape)) = shapes.iter().find(|(kept, _)| kept == array) else {
+                    let kept: Vec<_> = shapes.iter().map(|(kept, _)| kept).collect();
                     let problem = format!("`expect_state` names {array:?}, but it keeps {kept:?}");
                     return Err(tensor.invalid(problem));
-                }
-                let len = values.len() as u64;
-                tensor.check_len("values in `expect_state`", tensor.elements(), len)?;
+                };
+                let len = shape.iter().map(|&size| size as u64).fold(1, u64::saturating_mul);
+                tensor.check_len("values in `expect_state`", len, values.len() as u64)?;
             }
         }
         if [file.tolerance.rel, file.tolerance.abs].into_iter().flatten().any(|x| x < 0.0) {

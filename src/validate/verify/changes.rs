@@ -8,6 +8,7 @@ use crate::model::precision::Precision;
 use crate::model::tensor::{Tensor, TensorId};
 use crate::optimizer::engine::{Backend, FRESH_ROW};
 use crate::optimizer::handle::Optimizer;
+use crate::optimizer::run::Swap;
 use crate::validate::compare::comparison::Difference;
 use crate::validate::reference::backend::Reference;
 
@@ -59,22 +60,41 @@ pub(super) fn first_difference(
     })
 }
 
-/// Swapping in must give the average, rounded to `format`, and swapping back the weights' own bits.
+/// A swap must give what a read gives, rounded to `format`, and swapping back the weights' own bits.
 pub(super) async fn check_swap<B: Backend>(
     optimizer: &mut Optimizer<B>,
+    swap: Swap,
     format: Format,
 ) -> Result<Option<Difference>> {
     let ids: Vec<_> = optimizer.description().tensors().map(|(id, _)| id).collect();
-    let (weights, averages) =
-        (optimizer.read_weights_async(&ids).await?, optimizer.read_average_async(&ids).await?);
-    let rounded: Vec<_> =
-        averages.iter().map(|values| format.decoded(&format.encode(values)).into_owned()).collect();
-    optimizer.swap_in_average()?;
+    let (weights, read) = (
+        optimizer.read_weights_async(&ids).await?,
+        match swap {
+            Swap::Average => optimizer.read_average_async(&ids).await?,
+            _ => optimizer.read_evaluation_weights_async(&ids).await?,
+        },
+    );
+    optimizer.swap(swap)?;
     let swapped = optimizer.read_weights_async(&ids).await?;
     optimizer.swap_back()?;
+    // Evaluation weights are computed, and a device may round that sum in another way.
+    let slack = if swap == Swap::Average { 0.0 } else { 4.0 * f32::EPSILON };
+    let allowed = |((got, read), weights): ((&Vec<f32>, &Vec<f32>), &Vec<f32>)| {
+        let [low, high] = [-slack, slack].map(|slack| {
+            let edge = |(read, weight): (&f32, &f32)| match slack == 0.0 {
+                true => *read,
+                false => read + slack * read.abs().max(weight.abs()),
+            };
+            let edges: Vec<_> = read.iter().zip(weights).map(edge).collect();
+            format.decoded(&format.encode(&edges)).into_owned()
+        });
+        let nearest = |at: usize| if got[at] > low[at] { got[at].min(high[at]) } else { low[at] };
+        (0..got.len()).map(nearest).collect()
+    };
+    let expected: Vec<_> = swapped.iter().zip(&read).zip(&weights).map(allowed).collect();
     let (restored, description) =
         (optimizer.read_weights_async(&ids).await?, optimizer.description());
-    Ok(first_difference(description, "swapped weights", &swapped, &rounded)
+    Ok(first_difference(description, "swapped weights", &swapped, &expected)
         .or_else(|| first_difference(description, "restored weights", &restored, &weights)))
 }
 

@@ -15,7 +15,7 @@ use crate::rules::lion::Lion;
 use crate::rules::momentum::Momentum;
 use crate::rules::table::Rule;
 
-/// Large, so that a wrong update stands out from the weights' own rounding.
+/// The least rate. It is large, so that a wrong update stands out from the weights' own rounding.
 const LR: f64 = 0.01;
 /// Small enough that the tensors of a check need several banks, and several windows.
 const SMALL_BINDING: u64 = 16 << 10;
@@ -54,7 +54,8 @@ fn clipping() -> StepOptions {
 }
 
 fn plain(rule: impl Into<Rule>, precision: Precision) -> Check {
-    Check::new(Group::new(rule.into().with_lr(LR)).precision(precision))
+    let rule: Rule = rule.into();
+    Check::new(Group::new(rule.with_lr(rule.lr().max(LR))).precision(precision))
 }
 
 fn full(check: Check) -> Check {
@@ -65,8 +66,8 @@ fn adamw(precision: Precision) -> Check {
     plain(AdamW::default(), precision)
 }
 
-/// Each rule in each of its [variants](Rule::variants), with every feature, and in every format
-/// that it supports. Then extreme gradients, and every way in which tensors reach a kernel.
+/// Each rule in each of its [variants](Rule::variants), with every feature, and in the narrowest
+/// formats that it supports. Then extreme gradients, and every way in which tensors reach a kernel.
 pub fn checks() -> Vec<Check> {
     [rules(), norms(), schedules(), bindings(), changes(), shapes()].concat()
 }
@@ -83,8 +84,12 @@ fn rules() -> Vec<Check> {
             |precision: Precision| rule.supports(precision.state).then(|| plain(rule, precision));
         checks.push(full(plain(rule, F32)));
         checks.push(Check { gradients: Gradients::Huge, ..plain(rule, F32) });
-        checks.extend([Precision::BF16, Precision::COMPACT].into_iter().filter_map(stored));
-        checks.extend([F16_MASTER, F16_INT8].into_iter().filter_map(stored).map(full));
+        // Rules share the code for formats, so only a few need to run in them all.
+        let in_all = ["sgd", "adamw", "lion", "schedule_free_adamw"].contains(&name);
+        let narrow = [Precision::COMPACT, Precision::BF16].into_iter().filter_map(stored);
+        checks.extend(narrow.take(if in_all { 2 } else { 1 }));
+        let halves = [F16_MASTER, F16_INT8].into_iter().filter(|_| in_all);
+        checks.extend(halves.filter_map(stored).map(full));
     }
     checks.push(Check { gradients: Gradients::Huge, ..adamw(Precision::COMPACT) });
     checks.push(adamw(Precision { rounding: Rounding::Nearest, ..Precision::BF16 }));

@@ -12,6 +12,7 @@ use crate::model::precision::Precision;
 use crate::optimizer::blocking::block_on;
 use crate::optimizer::engine::Backend;
 use crate::optimizer::handle::Optimizer;
+use crate::optimizer::run::Swap;
 use crate::step::status::Report;
 use crate::validate::compare::comparison::{Comparison, Difference};
 use crate::validate::compare::optimizers::{compare_async, compare_with_twin};
@@ -103,9 +104,13 @@ impl Check {
             &expected,
         ));
         differences.extend(compare_statistics(&optimizer, &reference, self.group.precision).await?);
-        if self.options.ema_decay.is_some() {
+        let swaps = [
+            self.options.ema_decay.map(|_| Swap::Average),
+            self.group.rule.has_evaluation_weights().then_some(Swap::Evaluation),
+        ];
+        for swap in swaps.into_iter().flatten() {
             let format = optimizer.description().first_group().precision.params;
-            differences.extend(check_swap(&mut optimizer, format).await?);
+            differences.extend(check_swap(&mut optimizer, swap, format).await?);
         }
         if self.group.precision != Precision::default() {
             let mut twin = CpuOptimizer::new(self.description())?;

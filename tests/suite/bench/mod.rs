@@ -113,7 +113,7 @@ fn unusable_input_is_refused_with_its_cause() {
         ("--tensors gpt2 --max-params 1", "the smallest has 124439808"),
         ("--tensors 0x5", "no parameters"),
         ("--tensors gpt3", "COUNTxELEMENTS"),
-        ("--rule adamax", "possible values"),
+        ("--rule adamant", "possible values"),
         ("--clip 0", "max_grad_norm"),
         ("--ema nan", "ema_decay"),
         ("--row-len 4 --active-rows 1.5", "from 0 to 1"),

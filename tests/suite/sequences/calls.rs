@@ -294,8 +294,8 @@ impl<B: Subject> Trial<'_, B> {
 }
 
 fn has_whole_rows(group: Group, tensor: &Tensor) -> bool {
-    let has_blocks =
-        group.precision.state == StateFormat::Int8 && !group.rule.state_names().is_empty();
+    let has_blocks = group.precision.state == StateFormat::Int8
+        && !matches!(group.rule.state_names()[..], [] | ["ax", ..]);
     !has_blocks || tensor.row_len().is_multiple_of(32)
 }
 

@@ -100,7 +100,11 @@ where
         2 resize, 2 swap_in_average, 3 swap_back, 3 save, 4 load, 1 reopen
     );
     let mut successes = BTreeMap::new();
-    for seed in seeds {
+    for seed in seeds.start..seeds.end + 10 {
+        // Further seeds run only until every call has succeeded once.
+        if seed >= seeds.end && calls.iter().all(|(name, _)| successes.contains_key(name)) {
+            break;
+        }
         let mut random = fastrand::Rng::with_seed(seed);
         let model = Model::new(&mut random);
         let optimizer = new(model.describe([]).0).unwrap();
