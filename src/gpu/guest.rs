@@ -49,6 +49,21 @@ impl GpuOptimizer {
         self.bind(id, Array::Grads, range)
     }
 
+    /// Leaves a borrowed tensor out of the following steps altogether, until its weights or its
+    /// gradients are bound again. Unlike a frozen tensor it needs no weights, and its average rests.
+    /// This is for the tensors of a model that is not at hand, as when two take turns.
+    pub fn set_aside(&mut self, id: TensorId) -> Result<()> {
+        let position = self.description().position(id)?;
+        let tensor = &self.description().tensors[position];
+        tensor.check_borrows(Array::Weights.is_borrowed(tensor.storage), "weights")?;
+        if !self.run.records[position].home.is_aside {
+            self.bind_grads(id, None)?;
+            (self.run.records[position].home.is_aside, self.backend.program_is_stale) =
+                (true, true);
+        }
+        Ok(())
+    }
+
     fn bind(&mut self, id: TensorId, array: Array, range: Option<BufferRange>) -> Result<()> {
         let (description, position) = (self.description(), self.description().position(id)?);
         let tensor = &description.tensors[position];
@@ -60,8 +75,8 @@ impl GpuOptimizer {
             range.check_size(tensor, array.bytes_label(), size * tensor.elements())?;
         }
         let home = &mut self.run.records[position].home;
-        self.backend.program_is_stale |= home.lent[array.index()] != range;
-        home.lent[array.index()] = range;
+        self.backend.program_is_stale |= home.lent[array.index()] != range || home.is_aside;
+        (home.lent[array.index()], home.is_aside) = (range, false);
         if array == Array::Grads {
             (home.awaits_grads, self.backend.knows_grads) = (false, true);
         }

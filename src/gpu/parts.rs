@@ -27,6 +27,9 @@ pub(super) fn parts_in_step(gpu: &Gpu, run: &Run<GpuHome>, knows_grads: bool) ->
         .collect();
     let part = |(_, tensor, record): (_, &Tensor, &Record<GpuHome>)| {
         let (Record { settings, home, .. }, config) = (record, configs[tensor.group.0]);
+        if home.is_aside {
+            return Ok(None);
+        }
         if home.awaits_grads && !settings.frozen {
             return Err(tensor.invalid(format!(
                 "no gradients were bound since it was added or resized; {REMEDY}"
@@ -56,6 +59,9 @@ pub(super) fn parts_in_swap(gpu: &Gpu, run: &Run<GpuHome>, swap: Swap) -> Result
 fn checked(run: &Run<GpuHome>, parts: Parts) -> Result<Parts> {
     let mut claims = Vec::new();
     for ((_, tensor, Record { home, .. }), part) in run.tensors().zip(&parts) {
+        if home.is_aside && part.is_none() {
+            continue;
+        }
         let uses = |array| part.as_ref().is_some_and(|variant| variant.uses(array));
         for (array, range) in Array::LENDABLE.into_iter().zip(&home.lent) {
             match range {

@@ -131,6 +131,8 @@ pub struct GpuHome {
     pub(super) mask: Option<BufferRange>,
     /// Whether it has been added or resized, and no gradients have been bound since.
     pub(super) awaits_grads: bool,
+    /// Whether it has been set aside, and nothing has been bound since.
+    pub(super) is_aside: bool,
 }
 
 impl GpuHome {

@@ -22,6 +22,9 @@ impl<B: Backend> Optimizer<B> {
         let description = &mut self.run.description;
         let old = *description.group(id)?;
         let new = Group { rule: rule.into(), ..old };
+        if new == old {
+            return Ok(());
+        }
         description.check_group(id, &new)?;
         if (new.rule.name(), new.rule.state_names()) != (old.rule.name(), old.rule.state_names()) {
             let problem = format!(
@@ -32,10 +35,8 @@ impl<B: Backend> Optimizer<B> {
             return check::that("rule", false, problem)
                 .map_err(|problem| problem.of(description.group_label(id)));
         }
-        if new != old {
-            description.groups[id.0] = Some(new);
-            self.backend.changed(Change::Numbers);
-        }
+        description.groups[id.0] = Some(new);
+        self.backend.changed(Change::Numbers);
         Ok(())
     }
 

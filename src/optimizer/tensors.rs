@@ -75,6 +75,33 @@ impl<B: Backend> Optimizer<B> {
         Ok(())
     }
 
+    /// Gives tensors other names, all at once, and returns their new ids. They keep their memory
+    /// and everything in it. A checkpoint then holds them under the new names.
+    pub fn rename_tensors(
+        &mut self,
+        names: &[(TensorId, impl AsRef<str>)],
+    ) -> Result<Vec<TensorId>> {
+        let old = self.description();
+        old.distinct_positions(&names.iter().map(|&(id, _)| id).collect::<Vec<_>>())?;
+        let (mut tensors, mut positions) = (old.tensors.clone(), Vec::new());
+        for (id, name) in names {
+            let position = old.position(*id)?;
+            tensors[position].name = name.as_ref().to_owned();
+            positions.push(position);
+        }
+        let new = Description::of_parts(old.options, old.groups.clone(), tensors);
+        new.check()?;
+        let Run { description, records, .. } = &mut self.run;
+        *description = new;
+        for &position in &positions {
+            let Record::<B::Home> { id, name_hash, .. } =
+                Record::new(&description.tensors[position]);
+            (records[position].id, records[position].name_hash) = (id, name_hash);
+        }
+        self.backend.changed(Change::Work);
+        Ok(positions.into_iter().map(|position| self.run.records[position].id).collect())
+    }
+
     /// Adds a group, for tensors that are added later. It follows the run's schedule from where
     /// that stands.
     pub fn add_group(&mut self, group: impl Into<Group>) -> Result<GroupId> {

@@ -88,6 +88,27 @@ on_both! {
         refused!(new(other).unwrap().write_weights(b, &[0.0; 6]), UnknownId, "another model");
     }
 
+    fn renamed_tensors_keep_their_contents_and_resume_under_the_new_names(new) {
+        let group = Group::new(AdamW::default()).precision(Precision::BF16);
+        let (description, [a, b]) = describe(group, all_kernels(), [&[100], &[300]]);
+        let mut optimizer = trained(new(description), 2);
+        let before = optimizer.read_state(&[a, b]).unwrap();
+        refused!(optimizer.rename_tensors(&[(a, "t1")]), DuplicateTensor, "t1");
+        refused!(optimizer.rename_tensors(&[(a, "x"), (a, "y")]), DuplicateTensor, "t0");
+        let renamed = optimizer.rename_tensors(&[(a, "t1"), (b, "other")]).unwrap();
+        assert_eq!(optimizer.read_state(&renamed).unwrap(), before);
+        refused!(optimizer.read_state(a), UnknownId);
+
+        let (mut resumed, mut bytes) = (new(optimizer.description().clone()).unwrap(), Vec::new());
+        optimizer.save_to(&mut bytes, Weights::Owned).unwrap();
+        resumed.load_from(&Checkpoint::from_bytes(bytes).unwrap(), LoadOptions::default()).unwrap();
+        for optimizer in [&mut optimizer, &mut resumed] {
+            feed(optimizer, 2);
+            optimizer.step().unwrap();
+        }
+        Snapshot::of(&resumed).assert_within(&Snapshot::of(&optimizer), "resumed");
+    }
+
     fn statistics_give_each_norm_and_the_global_one_without_skipping(new) {
         let options = StepOptions { statistics: true, grad_scale: 0.5, ..StepOptions::default() };
         let (description, [a, b, frozen]) = describe(Sgd { lr: 2.0, ..Sgd::default() }, options, [&[2], &[90_000], &[1]]);
@@ -171,6 +192,28 @@ fn ranges_and_the_loss_scale_stay_valid_while_tensors_are_added() {
         (vec![-2.0], vec![4.0])
     );
     assert!(optimizer.dispatches().unwrap() <= 20);
+}
+
+#[test]
+fn a_tensor_that_is_set_aside_needs_no_weights_and_its_average_rests() {
+    let mut description = Description::new(Sgd { lr: 1.0, ..Sgd::default() });
+    description.options.ema_decay = Some(0.5);
+    let id = description.add_tensor(Tensor::new("w", [1]).storage(Storage::Borrowed));
+    let mut optimizer = GpuOptimizer::new(gpu(), description).unwrap();
+    optimizer.set_aside(id).unwrap();
+    optimizer.step().unwrap();
+
+    let weights = upload(gpu(), &[0.0_f32]);
+    optimizer.bind_weights(id, weights.clone()).unwrap();
+    optimizer.bind_grads(id, Some(upload(gpu(), &[2.0_f32]))).unwrap();
+    optimizer.step().and_then(|()| optimizer.step()).unwrap();
+    optimizer.set_aside(id).and_then(|()| optimizer.step()).unwrap();
+    assert_eq!(optimizer.read_average(id).unwrap(), [-3.0]);
+    optimizer.bind_weights(id, weights).and_then(|()| optimizer.step()).unwrap();
+    assert_eq!(
+        (optimizer.read_average(id).unwrap(), optimizer.read_weights(id).unwrap()),
+        (vec![-3.5], vec![-4.0])
+    );
 }
 
 #[test]

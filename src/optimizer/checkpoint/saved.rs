@@ -16,7 +16,7 @@ use crate::model::layout::{Array, Coding, Lot, PerArray};
 use crate::model::options::{DynamicScale, MAX_LOSS_SCALE, MIN_LOSS_SCALE, StepOptions};
 use crate::model::tensor::Tensor;
 use crate::optimizer::transfer::read::zeros;
-use crate::optimizer::transfer::values::check_running;
+use crate::optimizer::transfer::values::{check_running, check_values};
 use crate::rules::declaration::MAX_RUNNING;
 
 /// Which tensors' weights are saved or loaded. State and master weights always are.
@@ -266,7 +266,8 @@ impl<'a> Checkpoint<'a> {
     }
 
     /// The saved weights of the tensor called `name`, from the master copy where there is one.
-    /// This is how to restore weights that an optimizer borrows and cannot reach.
+    /// This is how to restore weights that an optimizer borrows and cannot reach. Like a load, it
+    /// refuses weights that are not finite.
     pub fn read_weights(&self, name: &str) -> Result<Vec<f32>> {
         let position = self.description.position_named(name);
         let position = position.filter(|&at| self.tensors[at].has_weights()).ok_or_else(|| {
@@ -275,13 +276,16 @@ impl<'a> Checkpoint<'a> {
                 problem: "the checkpoint does not hold its weights".into(),
             }
         })?;
-        let mut values = zeros(&self.description.tensors[position])?;
+        let tensor = &self.description.tensors[position];
+        let mut values = zeros(tensor)?;
         self.read_pieces(position..position + 1, |piece| {
             let start = piece.cut.elements.start as usize;
             let weights = piece.full_weights();
             values[start..][..weights.len()].copy_from_slice(&weights);
             Ok(())
         })?;
+        let whole = self.description.whole(position, Array::Weights);
+        check_values(tensor, &whole, "weights", &values, f32::MIN, f32::MAX).map_err(invalid)?;
         Ok(values)
     }
 }

@@ -133,6 +133,10 @@ on_both! {
                     let file = with_element(&bytes, &format!("{kind}/long"), 69_999, bad);
                     let error = refused(&mut optimizer, &file, "[69999] is");
                     assert!(error.to_string().contains(kind), "{error}");
+                    if kind == "weights" {
+                        let read = Checkpoint::from_bytes(&file).unwrap().read_weights("long");
+                        assert!(read.unwrap_err().to_string().contains("[69999] is"));
+                    }
                     // The state can be rescued for other weights.
                     let state_only = LoadOptions { weights: Weights::None, ..Default::default() };
                     let rescued = load_with(&mut optimizer, &file, state_only);
