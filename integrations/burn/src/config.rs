@@ -15,19 +15,32 @@ use crate::{Error, FusedOptimizer};
 pub struct FusedConfig {
     base: Group,
     groups: Vec<(ParamGroup, Group)>,
+    lr_scales: Vec<(ParamGroup, f64)>,
     options: StepOptions,
 }
 
 impl FusedConfig {
     /// Uses `group` for all parameters.
     pub fn new(group: impl Into<Group>) -> Self {
-        Self { base: group.into(), groups: Vec::new(), options: StepOptions::default() }
+        Self {
+            base: group.into(),
+            groups: Vec::new(),
+            lr_scales: Vec::new(),
+            options: StepOptions::default(),
+        }
     }
 
     /// Uses `group` for some parameters. As in Burn, the last match wins.
     #[must_use]
     pub fn with_group(mut self, parameters: ParamGroup, group: impl Into<Group>) -> Self {
         self.groups.push((parameters, group.into()));
+        self
+    }
+
+    /// Multiplies the rate of some parameters by `factor`, whatever their group. The last match wins.
+    #[must_use]
+    pub fn with_lr_scale(mut self, parameters: ParamGroup, factor: f64) -> Self {
+        self.lr_scales.push((parameters, factor));
         self
     }
 
@@ -43,6 +56,10 @@ impl FusedConfig {
     ///
     /// Call this, or [`attach`](crate::attach), before the first tensor operation on the device.
     pub fn init(&self, device: &Device) -> Result<FusedOptimizer, Error> {
+        let mut factors = self.lr_scales.iter().map(|&(_, factor)| factor);
+        if let Some(factor) = factors.find(|factor| !(0.0..f64::INFINITY).contains(factor)) {
+            return Err(Error::LrScale { factor });
+        }
         FusedOptimizer::new(self.clone(), device)
     }
 
@@ -57,12 +74,18 @@ impl FusedConfig {
     }
 
     pub(crate) fn group_of(&self, parameter: &Parameter) -> Group {
-        let format = parameter.format;
-        let matching = self
-            .groups
-            .iter()
-            .rfind(|(group, _)| group.matches(&parameter.id, Some(&parameter.path)));
-        let group = matching.map_or(self.base, |(_, group)| *group);
+        let (group, format) =
+            (last_match(&self.groups, parameter).unwrap_or(self.base), parameter.format);
         group.precision(Precision { params: format, grads: format, ..group.precision })
     }
+
+    pub(crate) fn lr_scale_of(&self, parameter: &Parameter) -> f64 {
+        last_match(&self.lr_scales, parameter).unwrap_or(1.0)
+    }
+}
+
+fn last_match<T: Copy>(choices: &[(ParamGroup, T)], parameter: &Parameter) -> Option<T> {
+    let found =
+        choices.iter().rfind(|(group, _)| group.matches(&parameter.id, Some(&parameter.path)));
+    found.map(|&(_, choice)| choice)
 }

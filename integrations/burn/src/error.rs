@@ -33,22 +33,32 @@ pub enum Error {
     GradientShape { path: String, weights: Vec<usize>, gradient: Vec<usize> },
     #[error("parameters {first:?} and {second:?} share an id, but differ in shape or type")]
     TiedMismatch { first: String, second: String },
-    #[error("parameter {path:?} needs {wanted}, but the optimizer holds {held}")]
-    Changed { path: String, held: String, wanted: String },
+    #[error("`with_lr_scale` got {factor}, but a factor must be finite and at least 0")]
+    LrScale { factor: f64 },
+    #[error(
+        "none of the gradients is for a parameter of this module, so the step would train nothing; compute the loss with this very module and not an earlier copy, or leave the step out"
+    )]
+    NoGradients,
+    #[error("there is no average, because `ema_decay` is not set")]
+    NoAverage,
+    #[error(
+        "parameter {path:?} needs {wanted}, but the loaded checkpoint holds {saved}; to start it afresh, `forget` its path"
+    )]
+    Misfit { path: String, saved: String, wanted: String },
+    #[error(
+        "the loaded checkpoint holds several parameters with the path {path:?} and this shape, and none with this id; load the module from Burn's record, which keeps ids, or `forget` the path to start it afresh"
+    )]
+    Ambiguous { path: String },
     #[error("the loaded checkpoint has neither parameter {path:?} nor any other of this module")]
     OtherModule { path: String },
     #[error(
-        "parameter {path:?} is not in the loaded checkpoint, and may be its {saved:?}, which this module lacks; give it the saved path or, if it is new, keep it frozen for the first step"
+        "parameter {path:?} is not in the loaded checkpoint, and may be its {saved:?}, which this module lacks; give it the saved path or, if it is new, `forget` that one"
     )]
     MaybeRenamed { path: String, saved: String },
     #[error(
         "the checkpoint holds the weights of {path:?}, which a load cannot put into your module; set them from `Checkpoint::read_weights`, then call `load_with` with `Weights::None`"
     )]
     SavedWeights { path: String },
-    #[error(
-        "parameter {path:?} did not train in earlier steps, and cannot join a run that has `ema_decay` or a `schedule`; to hold it back, leave out its gradient instead of freezing it"
-    )]
-    LateParameter { path: String },
     #[error("Burn failed to compute the gradients; reading the loss or a gradient gives the cause")]
     FailedGradients,
     #[error("Burn's runtime failed: {0}")]

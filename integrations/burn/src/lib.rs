@@ -1,15 +1,19 @@
 #![doc = include_str!("../../../docs/burn.md")]
 #![warn(missing_docs)]
 
+mod average;
 mod config;
 mod device;
+mod emptied;
 mod error;
+mod fit;
 mod fusion;
 mod learner;
 mod memory;
 mod optimizer;
 mod parameters;
 mod roster;
+mod unclaimed;
 
 pub use config::FusedConfig;
 pub use device::{attach, attach_setup};

@@ -31,7 +31,7 @@ pub(crate) struct Pinned {
 pub(crate) struct Lender<'a> {
     handles: &'a Handles,
     streams: FxHashSet<StreamId>,
-    lent_gradients: FxHashSet<ManagedMemoryId>,
+    lent_inputs: FxHashSet<ManagedMemoryId>,
     copies: Vec<(BufferRange, BufferRange)>,
     sources: Vec<Pinned>,
 }
@@ -41,7 +41,7 @@ impl<'a> Lender<'a> {
         Self {
             handles,
             streams: FxHashSet::from_iter([StreamId::current()]),
-            lent_gradients: FxHashSet::default(),
+            lent_inputs: FxHashSet::default(),
             copies: Vec::new(),
             sources: Vec::new(),
         }
@@ -58,10 +58,11 @@ impl<'a> Lender<'a> {
         self.lend(weights, shared || (is_new && bytes(weights) < POOLED_BELOW_BYTES))
     }
 
-    /// Autodiff gives the terms of a sum the same gradient, but a step's ranges may not overlap.
-    pub fn gradient(&mut self, gradient: &CubeTensor) -> Result<Pinned, Error> {
-        let repeated = !self.lent_gradients.insert(gradient.handle.memory.descriptor().id);
-        Ok(self.lend(gradient, repeated)?.1)
+    /// The memory of a tensor that the step only reads. Autodiff gives the terms of a sum the same
+    /// gradient, but a step's ranges may not overlap, so a second use gets a copy.
+    pub fn input(&mut self, tensor: &CubeTensor) -> Result<Pinned, Error> {
+        let repeated = !self.lent_inputs.insert(tensor.handle.memory.descriptor().id);
+        Ok(self.lend(tensor, repeated)?.1)
     }
 
     /// A new tensor that will hold what `source` does.

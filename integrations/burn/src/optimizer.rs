@@ -3,18 +3,21 @@
 use std::path::Path;
 
 use burn::lr_scheduler::module_lr_scheduler::ModuleLearningRate;
-use burn::module::{Module, ModuleMapper, Param};
+use burn::module::{Module, ParamGroup};
 use burn::optim::GradientsParams;
-use burn::tensor::{DType, Device, Shape, Tensor, TensorData};
+use burn::tensor::{DType, Device, Shape, Tensor};
 use burn_cubecl::Cube;
 use burn_cubecl::tensor::CubeTensor;
-use fusestep::{Checkpoint, GpuOptimizer, GroupId, LoadOptions, Report, TensorId, Weights};
-use rustc_hash::FxHashMap;
+use fusestep::{
+    Checkpoint, GpuOptimizer, GroupId, LoadOptions, Norms, Report, StepOptions, Weights,
+};
 
+use crate::average::averaged;
 use crate::device::Handles;
+use crate::emptied::Emptied;
 use crate::fusion::{Pending, from_cube, into_cube};
 use crate::memory::Lender;
-use crate::parameters::{Emptied, Survey};
+use crate::parameters::{Inputs, Survey};
 use crate::roster::Roster;
 use crate::{Error, FusedConfig, Refused};
 
@@ -27,16 +30,10 @@ pub struct FusedOptimizer {
     roster: Roster,
 }
 
-/// One parameter's part in a step.
-struct Entry {
-    tensor: TensorId,
-    has_gradient: bool,
-}
-
 impl FusedOptimizer {
     pub(crate) fn new(config: FusedConfig, device: &Device) -> Result<Self, Error> {
         let handles = Handles::of(device)?;
-        let roster = Roster::new(&handles.gpu, config.description())?;
+        let roster = Roster::new(&handles.gpu, &config)?;
         Ok(Self { config, handles, roster })
     }
 
@@ -70,16 +67,15 @@ impl FusedOptimizer {
         module: M,
         grads: GradientsParams,
     ) -> Result<M, Refused<M>> {
-        let (survey, entries, gradients) = match self.prepare(&lr.into(), &module, grads) {
+        let (survey, inputs) = match self.prepare(&lr.into(), &module, grads) {
             Ok(prepared) => prepared,
             Err(error) => return Err(Refused { error, module }),
         };
         let (emptied, weights) = Emptied::take(module, &survey, &self.handles.burn);
         let mut weights = into_cube(weights)().expect("Burn failed to compute the parameters");
-        let outcome = gradients().ok_or(Error::FailedGradients).and_then(|gradients| {
+        let outcome = inputs().ok_or(Error::FailedGradients).and_then(|inputs| {
             let roster = &mut self.roster;
-            self.handles
-                .exclusive(|lender| update(roster, lender, &entries, &mut weights, &gradients))
+            self.handles.exclusive(|lender| update(roster, lender, &survey, &mut weights, &inputs))
         });
         let module = emptied.refill(from_cube(weights));
         match outcome {
@@ -88,26 +84,66 @@ impl FusedOptimizer {
         }
     }
 
-    /// All that can be done while the module is whole: checks, rates and asking for the gradients.
+    /// All that can be done while the module is whole: checks, rates, and asking for the gradients,
+    /// which are followed by the weights of the resting parameters.
     fn prepare(
         &mut self,
         lr: &ModuleLearningRate,
         module: &impl Module,
         grads: GradientsParams,
-    ) -> Result<(Survey, Vec<Entry>, Pending), Error> {
-        let (survey, gradients) = Survey::of(module, grads, &self.handles)?;
-        let gradients = into_cube(gradients);
-        let tensors = self.roster.enrol(&self.config, &survey)?;
-        let core = &mut self.roster.core;
-        let mut entries = Vec::with_capacity(tensors.len());
-        for (parameter, tensor) in survey.parameters.iter().zip(tensors) {
-            let group = core.description().tensor(tensor)?.group;
-            core.set_lr(group, lr.lr_from_param(parameter.id, Some(&parameter.path)))?;
-            entries.push(Entry { tensor, has_gradient: parameter.has_gradient });
+    ) -> Result<(Survey, Pending), Error> {
+        let roster = &mut self.roster;
+        // Only a run that is under way can have a step without any gradient on purpose.
+        let expects_gradient = !grads.is_empty() || roster.core.description().tensors().len() == 0;
+        let knows = |id, path: &str| roster.knows(id, path);
+        let (mut survey, inputs) = Survey::of(module, grads, &self.handles, &knows)?;
+        if expects_gradient && !survey.meets_gradient && !survey.parameters.is_empty() {
+            return Err(Error::NoGradients);
         }
         // The first group has no tensors, but its rate is the one reported.
-        core.set_lr(GroupId::default(), lr.base())?;
-        Ok((survey, entries, gradients))
+        roster.core.set_lr(GroupId::default(), lr.base())?;
+        roster.enrol(&self.config, &survey)?;
+
+        let (Inputs { gradients: mut tensors, resting }, options) =
+            (inputs, roster.core.description().options);
+        for (parameter, weights) in std::mem::take(&mut survey.resting).into_iter().zip(resting) {
+            if options.ema_decay.is_some() && roster.fitting(&parameter).is_some() {
+                survey.resting.push(parameter);
+                tensors.push(weights);
+            }
+        }
+        let inputs = into_cube(tensors);
+        for parameter in &survey.parameters {
+            let (member, rate) = (
+                &roster.members[&parameter.id],
+                lr.lr_from_param(parameter.id, Some(&parameter.path)),
+            );
+            roster.core.set_lr(member.group, rate * member.lr_scale)?;
+        }
+        Ok((survey, inputs))
+    }
+
+    /// Frees the state and the average of some parameters, and says how many there were. Use it for
+    /// those that have left the module or are frozen for good. One that trains again starts afresh.
+    ///
+    /// Between a load and the next step, parameters are known only by their paths.
+    pub fn forget(&mut self, parameters: &ParamGroup) -> Result<usize, Error> {
+        self.roster.forget(parameters)
+    }
+
+    /// Changes the step options from the next step on, as the core's
+    /// [`set_options`](fusestep::Optimizer::set_options) does. That can switch statistics on for
+    /// single steps, and start the average late.
+    pub fn set_options(&mut self, options: StepOptions) -> Result<(), Error> {
+        let config = self.config.clone().with_options(options);
+        self.roster.core.set_options(config.description().options)?;
+        self.config = config;
+        Ok(())
+    }
+
+    /// Makes the next step the first of the options' `schedule`.
+    pub fn restart_schedule(&mut self) -> Result<(), Error> {
+        Ok(self.roster.core.restart_schedule()?)
     }
 
     /// Multiplies `loss` by the current loss scale, without waiting for the device. Call `backward`
@@ -131,12 +167,20 @@ impl FusedOptimizer {
         Ok(self.roster.core.report()?)
     }
 
+    /// The path and the norms of each parameter that the last step updated, if that kept
+    /// [`statistics`](StepOptions::statistics). Waits for it.
+    pub fn statistics(&self) -> Result<Vec<(String, Norms)>, Error> {
+        let (statistics, tensors) =
+            (self.core().statistics()?, self.core().description().tensors());
+        Ok(tensors
+            .filter_map(|(id, tensor)| Some((tensor.name.clone(), statistics.get(id)?)))
+            .collect())
+    }
+
     /// A copy of `module` for inference, with the moving averages that `ema_decay` keeps in place of
     /// its weights. They pass through the host.
     pub fn average<M: Module>(&self, module: &M) -> Result<M, Error> {
-        let mut averager = Averager { optimizer: self, outcome: Ok(()) };
-        let averaged = module.valid().map(&mut averager);
-        averager.outcome.map(|()| averaged)
+        averaged(module, &self.roster, &self.config, &self.handles)
     }
 
     /// Saves the optimizer's state atomically. The weights belong in the module's own record.
@@ -185,56 +229,43 @@ impl FusedOptimizer {
 }
 
 /// Steps `weights`, replacing those that cannot be written in place. On an error they stay as they
-/// are. `gradients` are those of the entries that have one.
+/// are. `inputs` has the gradients, and then the weights of the resting parameters.
 fn update(
-    roster: &mut Roster,
+    Roster { core, members, .. }: &mut Roster,
     mut lender: Lender,
-    entries: &[Entry],
+    survey: &Survey,
     weights: &mut [CubeTensor],
-    gradients: &[CubeTensor],
+    inputs: &[CubeTensor],
 ) -> Result<(), Error> {
-    let mut replacements = Vec::new();
-    for (index, (entry, weights)) in entries.iter().zip(&*weights).enumerate() {
+    const ENROLLED: &str = "the surveyed parameters have been enrolled";
+    for (_, member) in members.iter().filter(|(id, _)| !survey.indices.contains_key(id)) {
+        core.set_aside(member.tensor)?;
+    }
+    let (mut replacements, mut gradients, mut inputs) = (Vec::new(), Vec::new(), inputs.iter());
+    for (index, parameter) in survey.parameters.iter().enumerate() {
+        let member = members.get_mut(&parameter.id).expect(ENROLLED);
         // The last step's pin would count as a sharer.
-        let is_new = roster.weights.remove(&entry.tensor).is_none();
-        let (replacement, pinned) = lender.weights(weights, is_new)?;
-        roster.core.bind_weights(entry.tensor, pinned.range.clone())?;
-        roster.weights.insert(entry.tensor, pinned);
+        member.weights = None;
+        let (replacement, pinned) = lender.weights(&weights[index], !member.has_stepped)?;
+        core.bind_weights(member.tensor, pinned.range.clone())?;
+        (member.weights, member.has_stepped) = (Some(pinned), true);
         replacements.extend(replacement.map(|replacement| (index, replacement)));
+
+        let gradient = survey.has_gradient[index].then(|| inputs.next()).flatten();
+        let pinned = gradient.map(|gradient| lender.input(gradient)).transpose()?;
+        core.bind_grads(member.tensor, pinned.as_ref().map(|pinned| pinned.range.clone()))?;
+        gradients.extend(pinned);
     }
-    let mut lent = FxHashMap::with_capacity_and_hasher(gradients.len(), Default::default());
-    for (entry, gradient) in entries.iter().filter(|entry| entry.has_gradient).zip(gradients) {
-        lent.insert(entry.tensor, lender.gradient(gradient)?);
-    }
-    for &tensor in roster.tensors.values() {
-        roster.core.bind_grads(tensor, lent.get(&tensor).map(|pinned| pinned.range.clone()))?;
+    for (parameter, weights) in survey.resting.iter().zip(inputs) {
+        let (member, pinned) =
+            (members.get_mut(&parameter.id).expect(ENROLLED), lender.input(weights)?);
+        core.bind_weights(member.tensor, pinned.range.clone())?;
+        member.weights = Some(pinned);
     }
     lender.submit()?;
-    roster.core.step()?;
+    core.step()?;
     for (index, replacement) in replacements {
         weights[index] = replacement;
     }
     Ok(())
-}
-
-struct Averager<'a> {
-    optimizer: &'a FusedOptimizer,
-    outcome: Result<(), Error>,
-}
-
-impl ModuleMapper for Averager<'_> {
-    fn map_float<const D: usize>(&mut self, param: Param<Tensor<D>>) -> Param<Tensor<D>> {
-        let FusedOptimizer { roster, handles, .. } = self.optimizer;
-        let Some(&id) = roster.tensors.get(&param.id) else { return param };
-        match roster.core.read_average(id) {
-            Ok(values) => param.map(|weights| {
-                let data = TensorData::new(values, weights.shape());
-                Tensor::from_data(data, (&handles.burn, weights.dtype()))
-            }),
-            Err(error) => {
-                self.outcome = Err(error.into());
-                param
-            }
-        }
-    }
 }

@@ -1,22 +1,16 @@
 //! A saved optimizer continues exactly, and only with the module that it fits.
 
-use burn::optim::GradientsParams;
+use burn::module::ParamGroup;
+use fusestep_burn::FusedConfig;
 use fusestep_burn::fusestep::{
     AdamW, Checkpoint, CpuOptimizer, Decay, Description, DynamicScale, Group, Lion, LoadOptions,
-    LossScale, Precision, Schedule, StateFormat, StepOptions, Tensor, Weights,
+    LossScale, Precision, Schedule, Sgd, StateFormat, StepOptions, Tensor, Weights,
 };
-use fusestep_burn::{FusedConfig, FusedOptimizer};
 
 use crate::errors::assert_refused;
 use crate::support::*;
 
 const SHAPES: [[usize; 2]; 2] = [[8, 8], [1, 5]];
-
-fn loaded(config: FusedConfig, bytes: &[u8]) -> FusedOptimizer {
-    let mut optimizer = optimizer(config);
-    optimizer.load_from(&Checkpoint::from_bytes(bytes).unwrap()).unwrap();
-    optimizer
-}
 
 #[test]
 fn a_resumed_run_equals_an_unbroken_one() {
@@ -35,8 +29,7 @@ fn a_resumed_run_equals_an_unbroken_one() {
         let mut resumed = loaded(config, &unbroken.to_bytes().unwrap());
         assert_eq!(resumed.report().unwrap().loss_scale, 2.0);
 
-        let under_new_ids = halfway.iter().map(|old| param(old.val().without_autodiff())).collect();
-        let got = train(&mut resumed, under_new_ids, 3..6);
+        let got = train(&mut resumed, under_new_ids(&halfway), 3..6);
         assert_eq!(weights(&got), weights(&train(&mut unbroken, halfway, 3..6)));
         assert!(resumed.to_bytes().unwrap() == unbroken.to_bytes().unwrap());
     }
@@ -78,14 +71,11 @@ fn state_that_does_not_fit_is_refused() {
 fn state_saved_without_master_weights_is_refused_by_a_config_with_them() {
     let halves = || -> Model { vec![param(narrow(tensor(0, [2, 2])))] };
     let mut saved = adamw(StepOptions::default());
-    let (model, mut grads) = (halves(), GradientsParams::new());
-    grads.register(model[0].id, narrow(gradient(0, 0, [2, 2])));
-    saved.step(LR, model, grads);
+    train(&mut saved, halves(), 0..1);
     let master = Precision { master_weights: true, ..Default::default() };
     let config = FusedConfig::new(Group::new(AdamW::default()).precision(master));
     let (mut resumed, model) = (loaded(config, &saved.to_bytes().unwrap()), halves());
-    let mut grads = GradientsParams::new();
-    grads.register(model[0].id, narrow(gradient(1, 0, [2, 2])));
+    let grads = gradients(&model, 1);
     let refused = resumed.try_step(LR, model, grads).unwrap_err();
     assert!(refused.to_string().contains("and master weights, but"), "{refused}");
 }
@@ -151,16 +141,28 @@ fn a_parameter_that_may_have_been_renamed_does_not_start_afresh() {
     let renamed = model(&SHAPES);
     let grads = gradients(&renamed, 0);
     assert_refused(&mut resumed, LR, renamed, grads, "may be its \"old\"");
-    train(&mut resumed, model(&[kept, [2, 2]]), 0..1);
+    assert_eq!(resumed.forget(&ParamGroup::from_path("old")).unwrap(), 1);
+    train(&mut resumed, model(&SHAPES), 0..1);
+    train(&mut loaded(FusedConfig::new(AdamW::default()), &bytes), model(&[kept, [2, 2]]), 0..1);
     assert_eq!(state(&resumed, "1").step, 1);
 }
 
 #[test]
-fn a_damaged_file_changes_nothing() {
-    let mut optimizer = adamw(StepOptions::default());
-    train(&mut optimizer, model(&SHAPES), 0..1);
-    let (bytes, file) = (optimizer.to_bytes().unwrap(), tempfile::NamedTempFile::new().unwrap());
-    std::fs::write(&file, &bytes[..bytes.len() - 1]).unwrap();
-    assert!(optimizer.load(&file).unwrap_err().to_string().contains("truncated"));
-    assert!(optimizer.to_bytes().unwrap() == bytes);
+fn the_programs_scale_clipping_and_groups_outlast_a_load() {
+    let decayed = Sgd { weight_decay: 0.5, ..Default::default() };
+    let mut saved = optimizer(FusedConfig::new(decayed));
+    let start = train(&mut saved, model(&SHAPES), 0..1);
+    let options = StepOptions {
+        loss_scale: Some(LossScale::Fixed(1024.0)),
+        grad_scale: 0.5,
+        max_grad_norm: Some(1e-3),
+        ..Default::default()
+    };
+    let config = FusedConfig::new(decayed)
+        .with_group(ParamGroup::from_path("1"), Sgd::default())
+        .with_options(options);
+    let mut resumed = loaded(config.clone(), &saved.to_bytes().unwrap());
+    let expected = train(&mut optimizer(config), start.clone(), 1..2);
+    assert_eq!(weights(&train(&mut resumed, start, 1..2)), weights(&expected));
+    assert_eq!(resumed.report().unwrap().loss_scale, 1024.0);
 }

@@ -1,6 +1,6 @@
 //! Mistakes get an error that names the cause, and change nothing.
 
-use burn::module::Param;
+use burn::module::{Param, ParamGroup};
 use burn::optim::GradientsParams;
 use burn::prelude::*;
 use burn::tensor::wgpu::{WgpuSetup, wgpu};
@@ -47,6 +47,16 @@ fn another_backend_is_named() {
 fn bad_options_are_refused_at_once() {
     let config = FusedConfig::new(AdamW { betas: (0.9, 1.5), ..Default::default() });
     assert!(config.init(&device()).err().unwrap().to_string().contains("betas"));
+    let config = FusedConfig::new(AdamW::default()).with_lr_scale(ParamGroup::all(), f64::NAN);
+    assert!(matches!(config.init(&device()), Err(Error::LrScale { .. })));
+}
+
+#[test]
+fn a_loss_from_an_earlier_copy_of_the_module_does_not_train_nothing_without_a_word() {
+    let earlier = model(&[[2, 2]]);
+    let model = under_new_ids(&earlier);
+    let grads = GradientsParams::from_grads(earlier[0].val().sum().backward(), &model);
+    assert_refused(&mut adamw(StepOptions::default()), LR, model, grads, "train nothing");
 }
 
 #[test]
@@ -60,16 +70,9 @@ fn bad_steps_leave_the_run_as_it_was() {
     let transposed = good[0].clone().map(|tensor| tensor.transpose().detach().require_grad());
     let misshapen = gradients(&vec![transposed.clone()], 1);
     assert_refused(&mut optimizer, LR, good.clone(), misshapen, "its gradient has [3, 2]");
-    let tied = vec![good[0].clone(), transposed.clone()];
+    let tied = vec![good[0].clone(), transposed];
     assert_refused(&mut optimizer, LR, tied, gradients(&good, 1), "share an id");
-    assert_refused(
-        &mut optimizer,
-        LR,
-        vec![transposed],
-        GradientsParams::new(),
-        "holds f32 [2, 3]",
-    );
-    assert_refused(&mut optimizer, LR, model(&[[1, 1]]), GradientsParams::new(), "cannot join");
+    assert_refused(&mut optimizer, LR, under_new_ids(&good), gradients(&good, 1), "train nothing");
 
     let expected = train(&mut adamw(options), model(&[[2, 3]]), 0..2);
     assert_eq!(weights(&train(&mut optimizer, good, 1..2)), weights(&expected));

@@ -1,8 +1,13 @@
 //! The adapter's promises, a module each. Run them with and without the feature `fusion`.
 
 mod agreement;
+mod averages;
+mod changing;
 mod checkpoints;
+#[path = "../../../../tests/suite/checkpoints/editing.rs"]
+mod editing;
 mod errors;
+mod files;
 mod learner;
 mod memory;
 mod options;

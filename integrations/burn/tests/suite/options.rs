@@ -1,7 +1,7 @@
-//! Groups, rates, clipping, loss scaling, compact state and averages reach the core.
+//! Groups, rates, clipping, loss scaling, compact state and statistics reach the core.
 
 use burn::lr_scheduler::module_lr_scheduler::ModuleLrScheduler;
-use burn::module::ParamGroup;
+use burn::module::{Module, ParamGroup};
 use burn::optim::GradientsParams;
 use fusestep_burn::FusedConfig;
 use fusestep_burn::fusestep::{
@@ -82,10 +82,36 @@ fn int8_state_is_small_and_stays_near_f32() {
 }
 
 #[test]
-fn the_average_follows_the_weights() {
-    let mut optimizer = adamw(StepOptions { ema_decay: Some(0.75), ..Default::default() });
-    let first = train(&mut optimizer, model(&[[3, 3]]), 0..1);
-    let second = train(&mut optimizer, first.clone(), 1..2);
-    let expected = first[0].val() * 0.75 + second[0].val() * 0.25;
-    assert_close(&weights(&optimizer.average(&second).unwrap()), &values(&expected), 1e-6);
+fn statistics_give_the_norms_by_path_and_show_the_rate_factors() {
+    let config = FusedConfig::new(Sgd::default())
+        .with_lr_scale(ParamGroup::all(), 0.5)
+        .with_lr_scale(ParamGroup::from_path("2"), 0.1);
+    let (mut optimizer, mut model) = (optimizer(config), model(&[[4, 4]; 3]));
+    model = train(&mut optimizer, model, 0..1);
+    assert!(optimizer.statistics().unwrap().is_empty());
+
+    optimizer.set_options(StepOptions { statistics: true, ..Default::default() }).unwrap();
+    model[1] = model[1].clone().no_grad();
+    model = train(&mut optimizer, model, 1..2);
+    let statistics = optimizer.statistics().unwrap();
+    assert_eq!(statistics.len(), 2);
+    let norm = |values: Vec<f32>| values.iter().map(|value| value * value).sum::<f32>().sqrt();
+    for ((path, norms), (index, factor)) in statistics.into_iter().zip([(0, 0.5), (2, 0.1)]) {
+        assert_eq!(path, index.to_string());
+        let grad = norm(values(&gradient(1, index, [4, 4])));
+        let got = [norms.grad, norms.weight, norms.update].map(|norm| norm as f32);
+        assert_close(&got, &[grad, norm(values(&model[index])), LR as f32 * factor * grad], 1e-6);
+    }
+}
+
+#[test]
+fn a_huge_loss_scale_cancels_out() {
+    let options =
+        StepOptions { loss_scale: Some(LossScale::Fixed(2_f64.powi(67))), ..Default::default() };
+    let (mut optimizer, model) =
+        (optimizer(FusedConfig::new(Sgd::default()).with_options(options)), model(&[[8, 8]]));
+    let expected = values(&(model[0].val() - LR));
+    let grads = optimizer.scale_loss(model[0].val().sum()).unwrap().backward();
+    let grads = GradientsParams::from_grads(grads, &model);
+    assert_close(&weights(&optimizer.step(LR, model, grads)), &expected, 1e-6);
 }

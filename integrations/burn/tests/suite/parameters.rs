@@ -75,10 +75,10 @@ fn two_modules_can_take_turns_with_one_optimizer() {
     for step in 0..3 {
         models = models.map(|model| train(&mut shared, model, step..step + 1));
     }
-    for (got, name) in models.iter().zip(["0", "0#2"]) {
+    for got in &models {
         let mut own = adamw(StepOptions::default());
         assert_eq!(weights(got), weights(&train(&mut own, model(&[got[0].dims()]), 0..3)));
-        assert_eq!(state(&shared, name), state(&own, "0"));
+        assert_eq!(state(&shared, &format!("0@{}", got[0].id.val())), state(&own, "0"));
     }
 }
 
@@ -107,14 +107,25 @@ fn f16_parameters_train_beside_f32_ones() {
     let precision = Precision { master_weights: true, ..Default::default() };
     let mut optimizer =
         optimizer(FusedConfig::new(Group::new(AdamW::default()).precision(precision)));
-    let mut mixed = vec![param(narrow(tensor(0, [3, 3]))), param(tensor(1, [3, 3]))];
-    for step in 0..4 {
-        let mut grads = gradients(&mixed, step);
-        grads.register(mixed[0].id, narrow(gradient(step, 0, [3, 3])));
-        mixed = optimizer.step(LR, mixed, grads);
-    }
+    let mixed = vec![param(narrow(tensor(0, [3, 3]))), param(tensor(1, [3, 3]))];
+    let mixed = train(&mut optimizer, mixed, 0..4);
     let expected = train(&mut adamw(StepOptions::default()), model(&[[3, 3]; 2]), 0..4);
     assert_eq!(mixed[0].dtype(), DType::F16);
     assert_close(&values(&mixed[0]), &values(&expected[0]), 1e-3);
     assert_eq!(values(&mixed[1]), values(&expected[1]));
+}
+
+#[test]
+fn an_f16_master_weight_stops_at_the_largest_f16() {
+    let precision = Precision { master_weights: true, ..Default::default() };
+    let mut optimizer =
+        optimizer(FusedConfig::new(Group::new(Sgd::default()).precision(precision)));
+    let full = |value: f32| narrow(tensor(0, [8, 8]).full_like(value));
+    let mut model = vec![param(full(65000.0))];
+    for (slope, expected) in [(-60000.0, 65504.0), (64.0, 65440.0)] {
+        let mut grads = GradientsParams::new();
+        grads.register(model[0].id, full(slope));
+        model = optimizer.step(1.0, model, grads);
+        assert_eq!(weights(&model), [expected; 64]);
+    }
 }

@@ -4,7 +4,7 @@ use burn::module::Param;
 use burn::optim::GradientsParams;
 use burn::prelude::*;
 use burn::tensor::{DType, DeviceKind};
-use fusestep_burn::fusestep::{AdamW, State, StepOptions};
+use fusestep_burn::fusestep::{AdamW, Checkpoint, State, StepOptions};
 use fusestep_burn::{FusedConfig, FusedOptimizer};
 
 pub const LR: f64 = 0.05;
@@ -24,6 +24,12 @@ pub fn optimizer(config: FusedConfig) -> FusedOptimizer {
 
 pub fn adamw(options: StepOptions) -> FusedOptimizer {
     optimizer(FusedConfig::new(AdamW::default()).with_options(options))
+}
+
+pub fn loaded(config: FusedConfig, bytes: &[u8]) -> FusedOptimizer {
+    let mut optimizer = optimizer(config);
+    optimizer.load_from(&Checkpoint::from_bytes(bytes).unwrap()).unwrap();
+    optimizer
 }
 
 pub fn numbers(seed: u64, len: usize) -> Vec<f32> {
@@ -49,6 +55,10 @@ pub fn model(shapes: &[[usize; 2]]) -> Model {
     shapes.iter().zip(0..).map(|(&shape, seed)| param(tensor(seed, shape))).collect()
 }
 
+pub fn under_new_ids(model: &Model) -> Model {
+    model.iter().map(|old| param(old.val().without_autodiff())).collect()
+}
+
 pub fn gradient(step: u64, index: usize, shape: [usize; 2]) -> Tensor<2> {
     tensor(1000 * (step + 1) + index as u64, shape)
 }
@@ -57,7 +67,11 @@ pub fn gradient(step: u64, index: usize, shape: [usize; 2]) -> Tensor<2> {
 pub fn gradients(model: &Model, step: u64) -> GradientsParams {
     let mut grads = GradientsParams::new();
     for (index, param) in model.iter().enumerate() {
-        grads.register(param.id, gradient(step, index, param.dims()));
+        let gradient = gradient(step, index, param.dims());
+        grads.register(
+            param.id,
+            if param.dtype() == DType::F16 { narrow(gradient) } else { gradient },
+        );
     }
     grads
 }
@@ -79,8 +93,7 @@ pub fn weights(model: &[Param<Tensor<2>>]) -> Vec<f32> {
 
 pub fn state(optimizer: &FusedOptimizer, path: &str) -> State {
     let core = optimizer.core();
-    let (id, _) = core.description().tensors().find(|(_, tensor)| tensor.name == path).unwrap();
-    core.read_state(id).unwrap()
+    core.read_state(core.find(path).unwrap()).unwrap()
 }
 
 #[track_caller]
