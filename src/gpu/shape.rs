@@ -12,9 +12,9 @@ pub struct KernelShape {
 
 impl KernelShape {
     /// The default on a GPU.
-    pub const HARDWARE: Self = Self { threads: 256, rounds: 4 };
+    pub(crate) const HARDWARE: Self = Self { threads: 256, rounds: 4 };
     /// The default on a software adapter, which pays for every thread and every barrier.
-    pub const SOFTWARE: Self = Self { threads: 8, rounds: 32 };
+    pub(crate) const SOFTWARE: Self = Self { threads: 8, rounds: 32 };
 
     /// Shaders keep a set of rounds in the bits of a word.
     pub(super) const MAX_ROUNDS: u32 = 32;

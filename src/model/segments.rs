@@ -207,12 +207,12 @@ impl Segments {
     }
 
     /// The segments, in order.
-    pub fn list(&self) -> &[Segment] {
+    pub(crate) fn list(&self) -> &[Segment] {
         &self.slots[..self.len]
     }
 
     /// How they restart, if they do.
-    pub fn restarts(&self) -> Option<Restarts> {
+    pub(crate) fn restarts(&self) -> Option<Restarts> {
         (self.restarts != Restarts::NONE).then_some(self.restarts)
     }
 

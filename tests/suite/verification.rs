@@ -81,7 +81,7 @@ fn other_last_digits_pass_in_narrow_formats() {
                 .iter()
                 .find(|difference| difference.against == Yardstick::Cpu);
             assert!(
-                comparison.passed() && twin.unwrap().severity() < 0.5,
+                comparison.passed() && twin.is_some_and(|twin| twin.error < 0.5 * twin.tolerance),
                 "{}: {comparison}",
                 check.name()
             );

@@ -150,7 +150,7 @@ impl<'a> WeightsFile<'a> {
     }
 
     /// The tensor called `name`.
-    pub fn find(&self, name: &str) -> Option<&StoredTensor> {
+    pub(super) fn find(&self, name: &str) -> Option<&StoredTensor> {
         self.positions.get(name).map(|&position| &self.tensors[position])
     }
 

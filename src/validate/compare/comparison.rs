@@ -54,7 +54,7 @@ impl Difference {
     }
 
     /// The share of the tolerance that the error takes up: above 1 is a mismatch.
-    pub fn severity(&self) -> f64 {
+    pub(crate) fn severity(&self) -> f64 {
         severity(self.error, self.tolerance)
     }
 }
