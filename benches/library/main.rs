@@ -3,6 +3,7 @@
 //! `gpu` stands for the most capable adapter, which is a software one if there is no other.
 
 mod borrowed;
+mod changing;
 mod step;
 mod support;
 mod transfer;
@@ -28,6 +29,7 @@ fn main() {
     borrowed::slices(&mut suite);
     transfer::start_up(&mut suite, &on_cpu);
     transfer::copies(&mut suite, &on_cpu);
+    changing::one_by_one(&mut suite, &on_cpu);
     drop(suite);
 
     let on_gpu = |description| GpuOptimizer::new(support::gpu(), description).unwrap();
@@ -41,6 +43,7 @@ fn main() {
     borrowed::recording(&mut suite);
     transfer::start_up(&mut suite, &with_new_pipelines);
     transfer::copies(&mut suite, &on_gpu);
+    changing::one_by_one(&mut suite, &on_gpu);
     drop(suite);
     criterion.final_summary();
 }

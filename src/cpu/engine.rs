@@ -72,10 +72,12 @@ impl Engine for OnCpu {
     }
 
     fn tidy(&mut self, run: &mut Run<CpuHome>) {
-        let (description, lots) =
-            (run.description.clone(), Lot::ALL.map(|lot| (lot, self.store.stranded(lot))));
-        // Without room for the move, the tensors stay where they are, which is still right.
-        let _ = rehouse(&mut self.store, run, &description, &lots);
+        let lots = Lot::ALL.map(|lot| (lot, self.store.stranded(lot)));
+        if lots.iter().any(|(_, positions)| !positions.is_empty()) {
+            let description = run.description.clone();
+            // Without room for the move, the tensors stay where they are, which is still right.
+            let _ = rehouse(&mut self.store, run, &description, &lots);
+        }
     }
 
     fn swap(&mut self, run: &mut Run<CpuHome>, swap: Swap) -> Result<()> {

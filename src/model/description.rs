@@ -67,6 +67,14 @@ impl Description {
         }
     }
 
+    /// Removes the tensors at `removed`, which ascend, from a description that has been checked.
+    pub(crate) fn remove(&mut self, removed: &[usize]) {
+        self.positions.retain(|_, position| {
+            removed.binary_search(position).map_err(|before| *position -= before).is_err()
+        });
+        remove_at(&mut self.tensors, removed);
+    }
+
     /// The groups, in the order they were added.
     pub fn groups(&self) -> impl ExactSizeIterator<Item = (GroupId, &Group)> {
         let live = (0..)
@@ -274,4 +282,10 @@ impl Description {
         resized.check()?;
         Ok(resized)
     }
+}
+
+/// Removes the items at `positions`, which ascend, and keeps the order of the others.
+pub(crate) fn remove_at<T>(items: &mut Vec<T>, positions: &[usize]) {
+    let (mut all, mut removed) = (0.., positions.iter().copied().peekable());
+    items.retain(|_| all.next().and_then(|position| removed.next_if_eq(&position)).is_none());
 }

@@ -2,7 +2,7 @@
 
 use crate::error::{Error, Result};
 use crate::math::noise::name_hash;
-use crate::model::description::Description;
+use crate::model::description::{Description, remove_at};
 use crate::model::layout::{Array, Lot};
 use crate::model::tensor::{Tensor, TensorId};
 use crate::rules::evaluation::Evaluation;
@@ -146,6 +146,14 @@ impl<H> Run<H> {
                 .invalid(format!("its gradients are borrowed, and none were given; {remedy}"))),
             None => Ok(()),
         }
+    }
+
+    /// Takes out the tensors at `positions`, which ascend.
+    pub(crate) fn remove(&mut self, positions: &[usize]) {
+        let tensors = &self.description.tensors;
+        self.elements -= positions.iter().map(|&at| tensors[at].elements()).sum::<u64>();
+        self.description.remove(positions);
+        remove_at(&mut self.records, positions);
     }
 
     /// Takes the description that a resize has led to.

@@ -50,7 +50,7 @@ impl<B: Backend> Optimizer<B> {
     }
 
     /// Removes tensors with their state, and gives their memory back. Their ids are refused from
-    /// then on.
+    /// then on. A call takes time in proportion to all tensors, so remove many in one.
     ///
     /// On a GPU, first submit the steps that you have recorded. Other tensors may move, so ask for
     /// every owned range again afterwards. A range that has moved can no longer be bound.
@@ -61,15 +61,7 @@ impl<B: Backend> Optimizer<B> {
             return Ok(());
         }
         self.backend.remove(&mut self.run, &positions)?;
-        let Run { description, records, .. } = &mut self.run;
-        let kept =
-            std::mem::take(&mut description.tensors).into_iter().zip(std::mem::take(records));
-        let kept = kept.enumerate().filter(|(at, _)| positions.binary_search(at).is_err());
-        let tensors;
-        (tensors, *records) = kept.map(|(_, pair)| pair).unzip();
-        let groups = std::mem::take(&mut description.groups);
-        let description = Description::of_parts(description.options, groups, tensors);
-        self.run.replace_description(description);
+        self.run.remove(&positions);
         self.backend.changed(Change::Work);
         self.backend.tidy(&mut self.run);
         Ok(())

@@ -62,6 +62,9 @@ pub struct Arguments {
     /// Keep a moving average of the weights
     #[arg(long, value_name = "DECAY", help_heading = "Training step")]
     ema: Option<f64>,
+    /// Keep each tensor's gradient, weight and update norms
+    #[arg(long, help_heading = "Training step")]
+    statistics: bool,
 
     /// The format of the weights [default: f32]
     #[arg(long, value_name = "FORMAT", help_heading = "Formats")]
@@ -173,6 +176,7 @@ impl Arguments {
             max_grad_norm,
             loss_scale: self.loss_scale.map(LossScale::Fixed),
             ema_decay: self.ema,
+            statistics: self.statistics,
             ..StepOptions::default()
         };
         let mut modes = Vec::new();

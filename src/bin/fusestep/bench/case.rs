@@ -53,6 +53,7 @@ impl Case<'_> {
             options.max_grad_norm.map(|_| "clip".into()),
             options.loss_scale.map(|_| "scale".into()),
             options.ema_decay.map(|_| "ema".into()),
+            options.statistics.then(|| "statistics".into()),
             self.workload.active_rows.map(|share| format!("{}% rows", (share * 100.0) as f32)),
         ];
         parts.into_iter().flatten().collect::<Vec<_>>().join(" ")
