@@ -75,6 +75,19 @@ impl<B: Subject> Trial<'_, B> {
         judged(self.optimizer.remove_tensors(&[id]), !self.model.swapped)
     }
 
+    pub fn rename_tensors(&mut self) -> Result<()> {
+        let (id, mut member) =
+            self.any_tensor(|optimizer, id| optimizer.rename_tensors(&[(id, "new")]).map(drop))?;
+        // This name is for tensors of the same rows.
+        let number = member.tensor.name[1..].parse::<usize>().unwrap() ^ SHAPES.len();
+        self.model.tensors.remove(&member.tensor.name);
+        member.tensor.name = format!("t{number}");
+        let is_free = !self.model.tensors.contains_key(&member.tensor.name);
+        let ids = judged(self.optimizer.rename_tensors(&[(id, &member.tensor.name)]), is_free)?;
+        self.tensor_ids.push((member.tensor.name.clone(), ids[0]));
+        self.keep(member)
+    }
+
     pub fn add_group(&mut self) -> Result<()> {
         let precision = pick(&mut self.random, &PRECISIONS);
         let group = any_group(&mut self.random, precision);

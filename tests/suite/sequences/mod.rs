@@ -94,10 +94,10 @@ where
         };
     }
     let calls = weighted!(
-        12 step, 4 add_tensors, 2 remove_tensors, 1 add_group, 1 remove_group, 3 replace_group,
-        2 set_rule, 3 set_options, 1 restart_schedule, 2 set_frozen, 1 set_lr_scale,
-        1 set_column_rates, 2 write_mask, 1 write_weights, 1 write_average, 1 write_state,
-        2 resize, 2 swap_in_average, 3 swap_back, 3 save, 4 load, 1 reopen
+        12 step, 4 add_tensors, 2 remove_tensors, 1 rename_tensors, 1 add_group, 1 remove_group,
+        3 replace_group, 2 set_rule, 3 set_options, 1 restart_schedule, 2 set_frozen,
+        1 set_lr_scale, 1 set_column_rates, 2 write_mask, 1 write_weights, 1 write_average,
+        1 write_state, 2 resize, 2 swap_in_average, 3 swap_back, 3 save, 4 load, 1 reopen
     );
     let mut successes = BTreeMap::new();
     for seed in seeds.start..seeds.end + 10 {
