@@ -48,8 +48,7 @@ impl CpuOptimizer {
     /// # Ok::<(), fusestep::Error>(())
     /// ```
     pub fn step_lent<'a>(&mut self, lent: impl IntoIterator<Item = Lent<'a>>) -> Result<Report> {
-        self.run.check_whole("step")?;
-        self.backend.step_lent(&mut self.run, lent.into_iter().collect())?;
+        self.step_with("step", |backend, run| backend.step_lent(run, lent.into_iter().collect()))?;
         self.report()
     }
 

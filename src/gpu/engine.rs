@@ -72,6 +72,11 @@ impl Engine for OnGpu {
         self.gpu.wait()
     }
 
+    fn void_recorded_steps(&mut self, run: &Run<GpuHome>) -> Result<()> {
+        // Every step binds the control buffer, which this replaces with a copy.
+        self.remove_records(run.records.len(), &[])
+    }
+
     fn held_bytes(&self, _: &Run<GpuHome>) -> u64 {
         self.store.bytes() + self.shared.bytes() + self.program.as_ref().map_or(0, Program::bytes)
     }

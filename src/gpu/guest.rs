@@ -19,8 +19,7 @@ impl GpuOptimizer {
     /// that were recorded earlier.
     pub fn record(&mut self, encoder: &mut wgpu::CommandEncoder) -> Result<()> {
         faults::check_alive(&self.backend.gpu.device)?;
-        self.run.check_whole("record a step")?;
-        self.backend.record(&mut self.run, encoder)
+        self.step_with("record a step", |backend, run| backend.record(run, encoder))
     }
 
     /// Records a copy of the report as it stands at this point of `encoder`.

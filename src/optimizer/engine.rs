@@ -54,6 +54,12 @@ pub trait Engine {
         Ok(())
     }
 
+    /// Makes steps that were recorded but not yet submitted fail when they are. This comes before a
+    /// change that they would otherwise follow, although the caller made it after them.
+    fn void_recorded_steps(&mut self, _: &Run<Self::Home>) -> Result<()> {
+        Ok(())
+    }
+
     fn held_bytes(&self, run: &Run<Self::Home>) -> u64;
 
     /// Gives tensors that have no arrays of `lot` zeroed ones. [`Lot::Tensor`] is asked for only
@@ -194,6 +200,7 @@ pub trait Engine {
                 .map_err(|problem| problem.of("step options"))?;
             let changes = |&at: &usize| direction == Swap::Average || run.evaluation(at).is_some();
             let positions: Vec<_> = (0..run.records.len()).filter(changes).collect();
+            self.void_recorded_steps(run)?;
             self.allocate(run, Lot::Stash, &positions)?;
             positions.into_iter().for_each(|at| run.records[at].is_stashed = true);
         }

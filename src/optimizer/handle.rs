@@ -37,6 +37,7 @@ impl<B: Backend> Optimizer<B> {
             origin: None,
             half_loaded: false,
             swapped: Swap::Back,
+            awaits_weights: Default::default(),
         };
         let mut optimizer = Self { run, backend };
         optimizer.house(0)?;
@@ -63,8 +64,19 @@ impl<B: Backend> Optimizer<B> {
     /// Updates every tensor that has a gradient. On a GPU this submits the work and returns,
     /// waiting only when the device is many steps behind.
     pub fn step(&mut self) -> Result<()> {
-        self.run.check_whole("step")?;
-        self.backend.step(&mut self.run)
+        self.step_with("step", B::step)
+    }
+
+    /// What surrounds every way to take a step. `action` says which way it is.
+    pub(crate) fn step_with(
+        &mut self,
+        action: &'static str,
+        step: impl FnOnce(&mut B, &mut Run<B::Home>) -> Result<()>,
+    ) -> Result<()> {
+        self.run.check_whole(action)?;
+        step(&mut self.backend, &mut self.run)?;
+        self.run.awaits_weights.clear();
+        Ok(())
     }
 
     /// Waits until all submitted steps are done.

@@ -1,5 +1,7 @@
 //! What an optimizer knows about its run, on any backend.
 
+use rustc_hash::FxHashSet;
+
 use crate::error::{Error, Result};
 use crate::math::noise::name_hash;
 use crate::model::description::{Description, remove_at};
@@ -84,6 +86,8 @@ pub struct Run<H> {
     pub(crate) half_loaded: bool,
     /// The last swap.
     pub(crate) swapped: Swap,
+    /// From a load until the next step: the tensors whose weights it left to the caller to restore.
+    pub(crate) awaits_weights: FxHashSet<TensorId>,
 }
 
 impl<H> Run<H> {

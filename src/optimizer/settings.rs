@@ -113,6 +113,7 @@ impl<B: Backend> Optimizer<B> {
     /// [`restart_schedule`](Self::restart_schedule) without blocking.
     pub async fn restart_schedule_async(&mut self) -> Result<()> {
         let status = self.backend.read_status().await?;
+        self.backend.void_recorded_steps(&self.run)?;
         self.backend.write_status(&Status { schedule_steps: 0, ..status })
     }
 

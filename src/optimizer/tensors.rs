@@ -152,6 +152,7 @@ impl<B: Backend> Optimizer<B> {
             lot.arrays().any(|array| before[array] != after[array])
                 && (continues || *lot != Lot::State)
         });
+        self.backend.void_recorded_steps(&self.run)?;
         self.backend.rehouse(&mut self.run, &new, &lots)?;
         self.run.description = new;
         self.backend.changed(Change::Numbers);

@@ -176,6 +176,30 @@ fn a_range_from_before_a_resize_can_no_longer_be_used() {
 }
 
 #[test]
+fn a_recorded_step_fails_once_a_change_has_overtaken_it() {
+    let changes: [fn(&mut GpuOptimizer) -> Result<()>; 4] = [
+        GpuOptimizer::swap_in_average,
+        GpuOptimizer::restart_schedule,
+        |optimizer| optimizer.replace_group(GroupId::default(), Lion::default()),
+        |optimizer| {
+            let how = LoadOptions { weights: Weights::None, ..LoadOptions::default() };
+            optimizer.load_from(&Checkpoint::from_bytes(saved(optimizer))?, how)
+        },
+    ];
+    for change in changes {
+        let options = StepOptions { ema_decay: Some(0.5), ..StepOptions::default() };
+        let mut optimizer =
+            GpuOptimizer::new(gpu(), describe(Sgd::default(), options, [&[1]]).0).unwrap();
+        let scope = gpu().device().push_error_scope(wgpu::ErrorFilter::Validation);
+        submit(gpu(), |encoder| optimizer.record(encoder).and_then(|()| change(&mut optimizer)))
+            .unwrap();
+        assert!(pollster::block_on(scope.pop()).unwrap().to_string().contains("destroyed"));
+        optimizer.swap_back().and_then(|()| optimizer.step()).unwrap();
+        assert_eq!(optimizer.report().unwrap().applied_steps, 1);
+    }
+}
+
+#[test]
 fn ranges_and_the_loss_scale_stay_valid_while_tensors_are_added() {
     let options = StepOptions { loss_scale: Some(LossScale::Fixed(4.0)), ..StepOptions::default() };
     let (description, [id]) = describe(Sgd { lr: 1.0, ..Sgd::default() }, options, [&[1]]);

@@ -79,7 +79,8 @@ impl Pair<'_> {
 
 impl<B: Backend> Optimizer<B> {
     /// Continues from `checkpoint`, whose tensors are matched by name. Everything is checked
-    /// before anything changes. Gradients and masks stay as they are.
+    /// before anything changes. Masks stay as they are. So do gradients, except that with
+    /// `zero_grads` the owned ones are cleared, as they were by the last step before the save.
     pub fn load_from(&mut self, checkpoint: &Checkpoint, options: LoadOptions) -> Result<()> {
         block_on(self.load_from_async(checkpoint, options))
     }
@@ -151,6 +152,7 @@ impl<B: Backend> Optimizer<B> {
         let mut counters =
             self.backend.read_counters(&self.run, 0..description.tensors.len()).await?;
         self.backend.read_status().await?;
+        self.backend.void_recorded_steps(&self.run)?;
         let positions = |has_state| {
             let chosen = pairs.iter().filter(move |pair| pair.saved.has_state == has_state);
             let mut positions: Vec<_> = chosen.map(|pair| pair.position).collect();
@@ -174,6 +176,9 @@ impl<B: Backend> Optimizer<B> {
             for (array, _) in description.layout(pair.tensor).codings().filter(unsaved) {
                 self.backend.write_start(&mut self.run, position, array)?;
             }
+            if loaded.options.zero_grads && !Array::Grads.is_borrowed(pair.tensor.storage) {
+                self.backend.write_start(&mut self.run, position, Array::Grads)?;
+            }
             counters[position] = Counters { step: saved.step, running: saved.running, norms: None };
             if !options.keep_options {
                 settings::take_tensor_settings(
@@ -184,6 +189,8 @@ impl<B: Backend> Optimizer<B> {
             }
         }
         (self.run.description, self.run.half_loaded) = (loaded, false);
+        let left = pairs.iter().filter(|pair| !pair.loads_weights);
+        self.run.awaits_weights = left.map(|pair| pair.tensor.id()).collect();
         self.run.origin.clone_from(&checkpoint.origin);
         self.backend.changed(Change::Numbers);
         self.backend.changed(Change::Work);

@@ -105,7 +105,7 @@ pub(super) fn pair_up<'a>(
             (&checkpoint.description.tensors[position], &checkpoint.tensors[position]);
         if twin.shape != tensor.shape {
             let problem = format_args!(
-                "was saved with the shape {:?}, but has {:?}",
+                "was saved with the shape {:?}, but has {:?}; take its shape from `Checkpoint::tensors` or, to start it afresh, add it only after `load_matching`",
                 twin.shape, tensor.shape
             );
             return Err(mismatch(tensor, problem));

@@ -14,16 +14,32 @@ use crate::step::statistics::Counters;
 impl<B: Backend> Optimizer<B> {
     /// Sets the weights, rounded to nearest; a master copy keeps all their digits. They must be
     /// finite in their format.
+    ///
+    /// After loading a checkpoint without its weights, writing the 16-bit weights that the run had
+    /// keeps the further digits of the loaded master copy.
     pub fn write_weights(&mut self, id: TensorId, values: &[f32]) -> Result<()> {
         self.run.check_unswapped("write weights")?;
         let (description, position) = (self.description(), self.description().position(id)?);
-        let precision = description.group_of(&description.tensors[position]).precision;
-        check_weights(description, &description.whole(position, Array::Weights), values)?;
+        let whole = description.whole(position, Array::Weights);
+        check_weights(description, &whole, values)?;
         self.write_floats(position, Array::Weights, values)?;
-        if precision.has_master() {
-            self.write_floats(position, Array::Master, values)?;
+        whole.pieces().try_for_each(|span| self.write_master(&span, &values[span.indices()]))
+    }
+
+    /// Sets the master copy, if there is one, of weights that have just been set to `values`.
+    pub(crate) fn write_master(&mut self, span: &Span, values: &[f32]) -> Result<()> {
+        let (description, record) = (self.description(), &self.run.records[span.tensor]);
+        let precision = description.group_of(&description.tensors[span.tensor]).precision;
+        // These values may be the loaded master weights, rounded. Any master weight that they are
+        // not does no harm, since it counts only while it rounds to its weight.
+        let are_restored = || {
+            self.run.awaits_weights.contains(&record.id)
+                && precision.params.decoded(&precision.params.encode(values)) == values
+        };
+        if !precision.has_master() || are_restored() {
+            return Ok(());
         }
-        Ok(())
+        self.backend.write(&mut self.run, &span.of(Array::Master), bytemuck::cast_slice(values))
     }
 
     /// Sets the gradients, rounded to nearest. They stay until they are overwritten or

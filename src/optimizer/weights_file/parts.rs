@@ -16,7 +16,6 @@ pub(super) struct Part {
     span: Span,
     /// The format that the optimizer keeps them in.
     pub format: Format,
-    has_master: bool,
     /// Where the state holds a second set of weights, from which the evaluation weights follow.
     pub iterate: Option<Array>,
 }
@@ -56,7 +55,6 @@ impl<B: Backend> Optimizer<B> {
         let part = |elements| Part {
             span: Span { elements, ..description.whole(position, Array::Weights) },
             format: self.weights_format(tensor),
-            has_master: description.group_of(tensor).precision.has_master(),
             iterate: self.run.evaluation(position).map(|evaluation| Array::State(evaluation.slot)),
         };
         Ok(pieces(0..tensor.elements()).map(part).collect())
@@ -79,12 +77,9 @@ impl<B: Backend> Optimizer<B> {
 
     /// `stored` is `values` in the part's format.
     pub(super) fn write_part(&mut self, part: &Part, values: &[f32], stored: &[u8]) -> Result<()> {
+        self.write_master(&part.span, values)?;
         let Self { run, backend } = self;
         backend.write(run, &part.span, stored)?;
-        if part.has_master {
-            let master = part.span.of(Array::Master);
-            backend.write(run, &master, bytemuck::cast_slice(values))?;
-        }
         // It starts again from these weights, which makes them the evaluation weights too.
         if let Some(iterate) = part.iterate {
             backend.write(run, &part.span.of(iterate), &vec![0; size_of_val(values)])?;

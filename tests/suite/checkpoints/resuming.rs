@@ -180,6 +180,51 @@ fn a_checkpoint_describes_its_resized_tensors() {
     assert_eq!(contents(&resumed), contents(&original));
 }
 
+on_both! {
+    fn going_back_drops_the_gradients_of_the_abandoned_step(new) {
+        let options = StepOptions { zero_grads: true, ..StepOptions::default() };
+        let mut optimizer = trained(new(describe(AdamW::default(), options)), 1);
+        let (bytes, odd) = (saved(&optimizer), id(&optimizer, "odd"));
+        optimizer.write_grads(odd, &[1e9; 37]).unwrap();
+        load_with(&mut optimizer, &bytes, LoadOptions::default()).unwrap();
+        assert_eq!(optimizer.read_grads(odd).unwrap(), [0.0; 37]);
+    }
+
+    fn weights_that_are_restored_after_the_load_keep_their_master_digits(new) {
+        let description = describe(adamw(MASTER), training());
+        let mut unbroken = trained(new(description.clone()), HALF);
+        let (bytes, mut exported) = (saved_with(&unbroken, Weights::None), Vec::new());
+        unbroken.export_weights_to(&mut exported, ExportOptions::default()).unwrap();
+        let file = WeightsFile::from_bytes(&exported).unwrap();
+        let how = LoadOptions { weights: Weights::None, ..LoadOptions::default() };
+        let [mut by_file, mut by_hand] = [(); 2].map(|()| {
+            let mut resumed = new(description.clone()).unwrap();
+            load_with(&mut resumed, &bytes, how).unwrap();
+            resumed
+        });
+        by_file.load_weights_from(&file).unwrap();
+        for (id, tensor) in description.tensors() {
+            by_hand.write_weights(id, &file.read(&tensor.name).unwrap()).unwrap();
+        }
+        assert!(contents(&by_file) == contents(&unbroken));
+        assert!(contents(&by_hand) == contents(&unbroken));
+
+        // Other weights take the place of the saved ones, and so do any once the run has gone on.
+        let odd = id(&unbroken, "odd");
+        for values in [[3.0; 37], [3.001; 37]] {
+            by_file.write_weights(odd, &values).unwrap();
+            assert_eq!(by_file.read_weights(odd).unwrap(), values);
+        }
+        train(&mut by_file, HALF..HALF + 1);
+        by_file.write_weights(odd, &[3.001; 37]).unwrap();
+        by_file.write_weights(odd, &[3.0; 37]).unwrap();
+        assert_eq!(by_file.read_weights(odd).unwrap(), [3.0; 37]);
+        train(&mut by_hand, HALF..2 * HALF);
+        train(&mut unbroken, HALF..2 * HALF);
+        assert!(contents(&by_hand) == contents(&unbroken));
+    }
+}
+
 fn borrowed() -> (Description, TensorId) {
     let mut description = Description::new(adamw(MASTER));
     let id = description.add_tensor(Tensor::new("w", [3]).storage(Storage::Borrowed));

@@ -82,6 +82,9 @@ impl<B: Subject> Trial<'_, B> {
                 model.group_mut(member.tensor.group).as_mut().unwrap().rule =
                     saved.group_of(was).rule;
             }
+            if model.options.zero_grads && member.tensor.storage == Storage::Owned {
+                member.grads.fill(0.0);
+            }
             let format = if stored.master_weights { Format::F32 } else { stored.params };
             member.weights = was.weights.iter().map(|&weight| round(format, weight)).collect();
             let has_average = model.options.ema_decay.is_some();
