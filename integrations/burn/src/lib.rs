@@ -3,6 +3,7 @@
 
 mod average;
 mod config;
+mod copies;
 mod device;
 mod emptied;
 mod error;

@@ -11,13 +11,12 @@ use fusestep::BufferRange;
 use rustc_hash::FxHashSet;
 
 use crate::Error;
+use crate::copies::Copies;
 use crate::device::Handles;
 
 /// Burn gives each new parameter a buffer of its own, which would cost a dispatch each. Those
 /// below this size move once into Burn's shared pages.
 const POOLED_BELOW_BYTES: u64 = 1 << 20;
-/// Bounds the buffer through which copies within one page go.
-const SCRATCH_BYTES: u64 = 1 << 24;
 
 /// A tensor's bytes. Burn neither moves nor reuses them while this lives.
 pub(crate) struct Pinned {
@@ -32,7 +31,7 @@ pub(crate) struct Lender<'a> {
     handles: &'a Handles,
     streams: FxHashSet<StreamId>,
     lent_inputs: FxHashSet<ManagedMemoryId>,
-    copies: Vec<(BufferRange, BufferRange)>,
+    copies: Copies,
     sources: Vec<Pinned>,
 }
 
@@ -42,7 +41,7 @@ impl<'a> Lender<'a> {
             handles,
             streams: FxHashSet::from_iter([StreamId::current()]),
             lent_inputs: FxHashSet::default(),
-            copies: Vec::new(),
+            copies: Copies::new(handles.client.properties().memory.alignment),
             sources: Vec::new(),
         }
     }
@@ -76,7 +75,7 @@ impl<'a> Lender<'a> {
         let memory = client.empty(source.size as usize);
         let copy = CubeTensor::new_contiguous(client.clone(), cube.clone(), shape, memory, dtype);
         let pinned = self.pin(&copy)?;
-        self.copies.push((source, pinned.range.clone()));
+        self.copies.add(source, &pinned.range);
         Ok((copy, pinned))
     }
 
@@ -112,54 +111,7 @@ impl<'a> Lender<'a> {
         for stream in self.streams {
             stream.executes(|| self.handles.client.flush())?;
         }
-        let Some(largest) =
-            self.copies.iter().map(|(source, _)| source.size.next_multiple_of(4)).max()
-        else {
-            return Ok(());
-        };
-        let gpu = &self.handles.gpu;
-        let mut encoder = gpu.device().create_command_encoder(&Default::default());
-        let mut scratch = None;
-        for (source, target) in &self.copies {
-            let size = source.size.next_multiple_of(4);
-            if source.buffer != target.buffer {
-                encoder.copy_buffer_to_buffer(
-                    &source.buffer,
-                    source.offset,
-                    &target.buffer,
-                    target.offset,
-                    size,
-                );
-                continue;
-            }
-            // wgpu does not copy from a buffer to itself.
-            let scratch = scratch.get_or_insert_with(|| {
-                gpu.device().create_buffer(&wgpu::BufferDescriptor {
-                    label: Some("fusestep scratch"),
-                    size: largest.min(SCRATCH_BYTES),
-                    usage: wgpu::BufferUsages::COPY_SRC | wgpu::BufferUsages::COPY_DST,
-                    mapped_at_creation: false,
-                })
-            });
-            for start in (0..size).step_by(SCRATCH_BYTES as usize) {
-                let piece = SCRATCH_BYTES.min(size - start);
-                encoder.copy_buffer_to_buffer(
-                    &source.buffer,
-                    source.offset + start,
-                    scratch,
-                    0,
-                    piece,
-                );
-                encoder.copy_buffer_to_buffer(
-                    scratch,
-                    0,
-                    &target.buffer,
-                    target.offset + start,
-                    piece,
-                );
-            }
-        }
-        gpu.queue().submit([encoder.finish()]);
+        self.copies.submit(&self.handles.gpu);
         Ok(())
     }
 }

@@ -59,6 +59,25 @@ fn a_clone_keeps_its_values() {
     assert_close(&weights(&model), &after_sgd(&before, &values(&gradient(1, 0, shape))), 1e-6);
 }
 
+/// Neighbours are copied together, with the padding between them. Others lie among them here.
+#[test]
+fn clones_of_many_small_parameters_keep_their_values() {
+    let shapes: Vec<_> = (0..60).map(|index| [1 + index % 3, 1 + 7 * index]).collect();
+    let (mut optimizer, mut model) = (sgd(), model(&shapes));
+    let mut kept = Vec::new();
+    for step in 0..4 {
+        let (clone, before) = (model.clone(), weights(&model));
+        let gradients = (0..).zip(&shapes).map(|(at, &shape)| values(&gradient(step, at, shape)));
+        let expected = after_sgd(&before, &gradients.collect::<Vec<_>>().concat());
+        model = train(&mut optimizer, model, step..step + 1);
+        assert!(weights(&clone) == before);
+        assert_close(&weights(&model), &expected, 1e-6);
+        let some: Vec<_> = clone.into_iter().step_by(5 + step as usize).collect();
+        kept.push((weights(&some), some));
+    }
+    assert!(kept.iter().all(|(before, some)| weights(some) == *before));
+}
+
 #[test]
 fn views_reads_and_pending_work_see_the_old_weights() {
     let mut optimizer = sgd();
