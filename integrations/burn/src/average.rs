@@ -1,4 +1,4 @@
-//! Puts the moving averages into a copy of a module.
+//! Puts averages into a copy of a module: the moving ones, or Schedule-Free's.
 
 use burn::module::{Module, ModuleMapper, Param, ParamId};
 use burn::optim::GradientsParams;
@@ -6,6 +6,7 @@ use burn::tensor::{Device, Tensor, TensorData};
 use rustc_hash::FxHashMap;
 
 use crate::device::Handles;
+use crate::fusion::into_cube;
 use crate::parameters::Survey;
 use crate::roster::Roster;
 use crate::{Error, FusedConfig};
@@ -44,6 +45,33 @@ pub(crate) fn averaged<M: Module>(
     }
     let averages = ids.into_iter().zip(roster.core.read_average(&tensors)?).collect();
     Ok(module.valid().map(&mut Averager { averages, device: &handles.burn }))
+}
+
+pub(crate) fn evaluated<M: Module>(
+    module: &M,
+    roster: &mut Roster,
+    config: &FusedConfig,
+    handles: &Handles,
+) -> Result<M, Error> {
+    let survey_of = |module: &M, roster: &Roster| {
+        Survey::of(module, GradientsParams::new(), handles, &|id, path| roster.knows(id, path))
+    };
+    // They follow from the module's weights too, which the core has not seen since a load.
+    roster.enrol(config, &survey_of(module, roster)?.0)?;
+    let module = module.valid();
+    let (survey, inputs) = survey_of(&module, roster)?;
+    let weights = into_cube(inputs.resting)().expect("Burn failed to compute the parameters");
+    let (ids, tensors): (Vec<_>, Vec<_>) = handles.exclusive(|mut lender| {
+        let mut bound = Vec::new();
+        for (parameter, weights) in survey.resting.iter().zip(&weights) {
+            let Some(member) = roster.fitting(parameter) else { continue };
+            bound.push((parameter.id, member.tensor));
+            roster.bind_weights(parameter, lender.input(weights)?)?;
+        }
+        lender.submit().map(|()| bound.into_iter().unzip())
+    })?;
+    let averages = ids.into_iter().zip(roster.core.read_evaluation_weights(&tensors)?).collect();
+    Ok(module.map(&mut Averager { averages, device: &handles.burn }))
 }
 
 struct Averager<'a> {

@@ -24,7 +24,7 @@ impl Copies {
         Self { list: Vec::new(), alignment }
     }
 
-    /// `target` is a whole allocation, so the padding after it may be written too.
+    /// Nothing else sees `target`'s allocation, so the padding after it may be written too.
     pub fn add(&mut self, mut source: BufferRange, target: &BufferRange) {
         source.size = source.size.next_multiple_of(4);
         if let Some(last) = self.list.last_mut() {

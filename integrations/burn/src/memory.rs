@@ -47,14 +47,27 @@ impl<'a> Lender<'a> {
     }
 
     /// Memory that nothing else can see: that of `weights`, or else of a tensor to replace it.
+    ///
+    /// Burn's allocator goes through all its tensors for each new one. So a small parameter that is
+    /// shared in every step, as under `Learner`, takes turns with the `spare` that it last replaced.
     pub fn weights(
         &mut self,
         weights: &CubeTensor,
         is_new: bool,
+        spare: &mut Option<CubeTensor>,
     ) -> Result<(Option<CubeTensor>, Pinned), Error> {
-        // A binding is another thread's launch or a lazy read that has yet to see the old values.
-        let shared = !weights.can_mut() || weights.handle.memory.is_bound();
-        self.lend(weights, shared || (is_new && bytes(weights) < POOLED_BELOW_BYTES))
+        let (is_small, shared) = (bytes(weights) < POOLED_BELOW_BYTES, is_shared(weights));
+        let free = spare.take().filter(|spare| shared && !is_shared(spare));
+        if !(shared && is_small && !is_new && is_plain(weights)) {
+            return self.lend(weights, shared || (is_new && is_small));
+        }
+        *spare = Some(weights.clone());
+        let Some(free) = free else { return self.lend(weights, true) };
+        self.streams.extend([weights.handle.stream, free.handle.stream]);
+        let (source, target) = (self.pin(weights)?, self.pin(&free)?);
+        self.copies.add(source.range.clone(), &target.range);
+        self.sources.push(source);
+        Ok((Some(free), target))
     }
 
     /// The memory of a tensor that the step only reads. Autodiff gives the terms of a sum the same
@@ -85,7 +98,7 @@ impl<'a> Lender<'a> {
         copy: bool,
     ) -> Result<(Option<CubeTensor>, Pinned), Error> {
         self.streams.insert(tensor.handle.stream);
-        if tensor.meta.is_tiled() || !tensor.is_contiguous() {
+        if !is_plain(tensor) {
             let contiguous = into_contiguous(tensor.clone());
             let pinned = self.pin(&contiguous)?;
             return Ok((Some(contiguous), pinned));
@@ -114,6 +127,15 @@ impl<'a> Lender<'a> {
         self.copies.submit(&self.handles.gpu);
         Ok(())
     }
+}
+
+/// A binding is another thread's launch or a lazy read that has yet to see the old values.
+fn is_shared(tensor: &CubeTensor) -> bool {
+    !tensor.can_mut() || tensor.handle.memory.is_bound()
+}
+
+fn is_plain(tensor: &CubeTensor) -> bool {
+    !tensor.meta.is_tiled() && tensor.is_contiguous()
 }
 
 fn bytes(tensor: &CubeTensor) -> u64 {

@@ -12,13 +12,13 @@ use fusestep::{
     Checkpoint, GpuOptimizer, GroupId, LoadOptions, Norms, Report, StepOptions, Weights,
 };
 
-use crate::average::averaged;
+use crate::average::{averaged, evaluated};
 use crate::device::Handles;
 use crate::emptied::Emptied;
 use crate::fusion::{Pending, from_cube, into_cube};
 use crate::memory::Lender;
 use crate::parameters::{Inputs, Survey};
-use crate::roster::Roster;
+use crate::roster::{ENROLLED, Roster};
 use crate::{Error, FusedConfig, Refused};
 
 /// Updates all of a module's parameters together, on the device where Burn keeps them.
@@ -183,6 +183,12 @@ impl FusedOptimizer {
         averaged(module, &self.roster, &self.config, &self.handles)
     }
 
+    /// A copy of `module` for inference, with the weights that a Schedule-Free rule is to be judged
+    /// by. Under other rules those are the module's own. They pass through the host.
+    pub fn for_evaluation<M: Module>(&mut self, module: &M) -> Result<M, Error> {
+        evaluated(module, &mut self.roster, &self.config, &self.handles)
+    }
+
     /// Saves the optimizer's state atomically. The weights belong in the module's own record.
     pub fn save(&self, path: impl AsRef<Path>) -> Result<(), Error> {
         Ok(self.roster.core.save(path)?)
@@ -231,14 +237,15 @@ impl FusedOptimizer {
 /// Steps `weights`, replacing those that cannot be written in place. On an error they stay as they
 /// are. `inputs` has the gradients, and then the weights of the resting parameters.
 fn update(
-    Roster { core, members, .. }: &mut Roster,
+    roster: &mut Roster,
     mut lender: Lender,
     survey: &Survey,
     weights: &mut [CubeTensor],
     inputs: &[CubeTensor],
 ) -> Result<(), Error> {
-    const ENROLLED: &str = "the surveyed parameters have been enrolled";
-    for (_, member) in members.iter().filter(|(id, _)| !survey.indices.contains_key(id)) {
+    let Roster { core, members, .. } = roster;
+    for (_, member) in members.iter_mut().filter(|(id, _)| !survey.indices.contains_key(id)) {
+        member.spare = None;
         core.set_aside(member.tensor)?;
     }
     let (mut replacements, mut gradients, mut inputs) = (Vec::new(), Vec::new(), inputs.iter());
@@ -246,7 +253,8 @@ fn update(
         let member = members.get_mut(&parameter.id).expect(ENROLLED);
         // The last step's pin would count as a sharer.
         member.weights = None;
-        let (replacement, pinned) = lender.weights(&weights[index], !member.has_stepped)?;
+        let (replacement, pinned) =
+            lender.weights(&weights[index], !member.has_stepped, &mut member.spare)?;
         core.bind_weights(member.tensor, pinned.range.clone())?;
         (member.weights, member.has_stepped) = (Some(pinned), true);
         replacements.extend(replacement.map(|replacement| (index, replacement)));
@@ -257,13 +265,10 @@ fn update(
         gradients.extend(pinned);
     }
     for (parameter, weights) in survey.resting.iter().zip(inputs) {
-        let (member, pinned) =
-            (members.get_mut(&parameter.id).expect(ENROLLED), lender.input(weights)?);
-        core.bind_weights(member.tensor, pinned.range.clone())?;
-        member.weights = Some(pinned);
+        roster.bind_weights(parameter, lender.input(weights)?)?;
     }
     lender.submit()?;
-    core.step()?;
+    roster.core.step()?;
     for (index, replacement) in replacements {
         weights[index] = replacement;
     }

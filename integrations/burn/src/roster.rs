@@ -4,6 +4,7 @@
 //! differ only in numbers still share dispatches.
 
 use burn::module::{ParamGroup, ParamId};
+use burn_cubecl::tensor::CubeTensor;
 use fusestep::{
     Checkpoint, Gpu, GpuOptimizer, Group, GroupId, LoadOptions, Storage, Tensor, TensorId, Weights,
 };
@@ -15,6 +16,8 @@ use crate::parameters::{Parameter, Survey};
 use crate::unclaimed::{Unclaimed, name_with_id};
 use crate::{Error, FusedConfig};
 
+pub(crate) const ENROLLED: &str = "the surveyed parameters have been enrolled";
+
 /// A parameter that has a tensor in the core.
 pub(crate) struct Member {
     /// As it was last seen.
@@ -24,6 +27,8 @@ pub(crate) struct Member {
     pub lr_scale: f64,
     /// The weights as last bound, which the core may still be asked to read.
     pub weights: Option<Pinned>,
+    /// Memory for the weights of the next step, if it finds them shared.
+    pub spare: Option<CubeTensor>,
     /// Whether a step has given it back to the module yet.
     pub has_stepped: bool,
 }
@@ -69,6 +74,14 @@ impl Roster {
     /// The member whose tensor has the shape and type that `parameter` now has.
     pub fn fitting(&self, parameter: &Parameter) -> Option<&Member> {
         self.members.get(&parameter.id).filter(|member| member.parameter.is_like(parameter))
+    }
+
+    /// Lends the core a member's weights, which it will only read.
+    pub fn bind_weights(&mut self, parameter: &Parameter, weights: Pinned) -> Result<(), Error> {
+        let member = self.members.get_mut(&parameter.id).expect(ENROLLED);
+        self.core.bind_weights(member.tensor, weights.range.clone())?;
+        member.weights = Some(weights);
+        Ok(())
     }
 
     /// Makes every parameter that trains a fitting member. A frozen one becomes a member only by
@@ -167,7 +180,7 @@ impl Roster {
         let (lr_scale, parameter) = (config.lr_scale_of(parameter), parameter.clone());
         self.members.insert(
             parameter.id,
-            Member { parameter, tensor, group, lr_scale, weights, has_stepped },
+            Member { parameter, tensor, group, lr_scale, weights, spare: None, has_stepped },
         );
         Ok(())
     }

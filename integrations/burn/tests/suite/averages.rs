@@ -2,7 +2,7 @@
 
 use burn::module::Module;
 use burn::optim::GradientsParams;
-use fusestep_burn::fusestep::{Sgd, StepOptions};
+use fusestep_burn::fusestep::{ScheduleFreeAdamW, Sgd, StepOptions};
 use fusestep_burn::{Error, FusedConfig, FusedOptimizer};
 
 use crate::support::*;
@@ -47,6 +47,23 @@ fn it_goes_on_for_frozen_parameters_and_those_without_a_gradient_also_after_a_lo
         assert_eq!(weights(&after), weights(&model));
         assert_close(&average(optimizer, &after), &blend(&before, &weights(&model), 0.5), 1e-6);
     }
+}
+
+#[test]
+fn schedule_free_is_judged_by_the_mean_of_its_iterates_also_after_a_load() {
+    let config = FusedConfig::new(ScheduleFreeAdamW::default());
+    let (mut optimizer, mut model) = (optimizer(config.clone()), model(&[[3, 5]]));
+    let mut mean = vec![0.0; 15];
+    for step in 0..4 {
+        model = train(&mut optimizer, model, step..step + 1);
+        mean = blend(&mean, &state(&optimizer, "0").arrays["z"], 1.0 / (step + 1) as f32);
+        assert_close(&weights(&optimizer.for_evaluation(&model).unwrap()), &mean, 1e-5);
+    }
+    let mut resumed = loaded(config, &optimizer.to_bytes().unwrap());
+    assert_close(&weights(&resumed.for_evaluation(&model).unwrap()), &mean, 1e-5);
+    let [unbroken, resumed] = [&mut optimizer, &mut resumed]
+        .map(|optimizer| weights(&train(optimizer, model.clone(), 4..6)));
+    assert_eq!(resumed, unbroken);
 }
 
 #[test]

@@ -59,13 +59,14 @@ fn a_clone_keeps_its_values() {
     assert_close(&weights(&model), &after_sgd(&before, &values(&gradient(1, 0, shape))), 1e-6);
 }
 
-/// Neighbours are copied together, with the padding between them. Others lie among them here.
+/// Neighbours are copied together, and into the memory that they had two steps ago if that is free.
+/// Here some clones live on, in between the others.
 #[test]
 fn clones_of_many_small_parameters_keep_their_values() {
     let shapes: Vec<_> = (0..60).map(|index| [1 + index % 3, 1 + 7 * index]).collect();
     let (mut optimizer, mut model) = (sgd(), model(&shapes));
     let mut kept = Vec::new();
-    for step in 0..4 {
+    for step in 0..6 {
         let (clone, before) = (model.clone(), weights(&model));
         let gradients = (0..).zip(&shapes).map(|(at, &shape)| values(&gradient(step, at, shape)));
         let expected = after_sgd(&before, &gradients.collect::<Vec<_>>().concat());
