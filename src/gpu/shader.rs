@@ -172,7 +172,7 @@ fn rule_source(rule: &Declaration, keeps: [bool; MAX_ARRAYS]) -> String {
     let (arrays, running) = (rule.arrays().iter(), rule.running().iter());
     let mut source = String::from(files!("tick", "evaluation")) + rule.shader;
     for (array, kept) in arrays.clone().zip(keeps) {
-        let _ = writeln!(source, "const KEEPS_{} = {kept};", array.name.to_uppercase());
+        let _ = writeln!(source, "const KEEPS_{} = {kept};", array.name.to_ascii_uppercase());
     }
     for scalar in running.clone() {
         let _ = writeln!(source, "var<private> {}: f32;", scalar.name);

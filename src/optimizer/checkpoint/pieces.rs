@@ -7,13 +7,13 @@ use std::borrow::Cow;
 use std::ops::Range;
 
 use crc32fast::Hasher;
-use rayon::prelude::*;
 
 use super::container::invalid;
 use super::saved::{Checkpoint, Cut, SavedTensor};
 use super::{container, version_1};
 use crate::error::Result;
 use crate::files::header::Entry;
+use crate::files::parallel;
 use crate::files::source::changed;
 use crate::formats::weights::drop_stale_masters;
 use crate::model::coded_state::{StateValues, decode_state};
@@ -92,7 +92,7 @@ impl Checkpoint<'_> {
             let sums = if is_first_pass { piece.sums() } else { PerArray::default() };
             Ok((sums, check(&piece).err().map(Box::new)))
         };
-        let pieces = (0..self.cuts.len()).into_par_iter().map_init(Buffers::default, visit);
+        let pieces = parallel::map(0..self.cuts.len(), visit).into_iter();
         let (sums, problems): (Vec<_>, Vec<_>) = pieces.collect::<Result<_>>()?;
         if is_first_pass {
             if !self.checksum_holds(&sums) {
@@ -132,9 +132,10 @@ impl Checkpoint<'_> {
             .map(|tensor| self.cuts.partition_point(|cut| cut.tensor < tensor));
         let mut buffers: [Buffers; BATCH] = Default::default();
         for first in (start..end).step_by(BATCH) {
-            let batch = (first..end).into_par_iter().zip(&mut buffers);
-            let batch = batch.map(|(index, buffers)| self.piece(index, buffers));
-            batch.collect::<Result<Vec<_>>>()?.iter().try_for_each(&mut sink)?;
+            let batch = (first..end).zip(&mut buffers);
+            let batch =
+                parallel::map(batch, |(): &mut (), (index, buffers)| self.piece(index, buffers));
+            batch.into_iter().try_for_each(|piece| sink(&piece?))?;
         }
         Ok(())
     }

@@ -3,7 +3,6 @@
 use std::cmp::Reverse;
 use std::io::{self, BufWriter, Write};
 
-use rayon::prelude::*;
 use rustc_hash::FxHashMap;
 
 use super::file::{StoredTensor, WeightsFile, invalid, pieces};
@@ -12,6 +11,7 @@ use super::parts::Part;
 use crate::check;
 use crate::error::{Error, Result};
 use crate::files::header::{Entry, Header, dtype_of};
+use crate::files::parallel;
 use crate::formats::format::Format;
 use crate::model::tensor::Tensor;
 use crate::optimizer::blocking::block_on;
@@ -129,10 +129,11 @@ impl<B: Backend> Optimizer<B> {
         }
         let (what, values) =
             (if average { "average" } else { "weights" }, self.read_parts(&parts, average).await?);
-        let encoded = batch.par_iter().zip(&values).map(|(&(tensor, part, format), values)| {
+        let encoded = parallel::map(batch.iter().zip(&values), |(): &mut (), (item, values)| {
+            let &(tensor, part, format) = item;
             part.check_fit(tensor, what, values, format).map(|()| format.encode(values))
         });
-        encoded.collect::<Vec<_>>().into_iter().try_for_each(|bytes| out.write(&bytes?))
+        encoded.into_iter().try_for_each(|bytes| out.write(&bytes?))
     }
 }
 

@@ -2,13 +2,13 @@
 
 use std::borrow::Cow;
 
-use rayon::prelude::*;
 use rustc_hash::FxHashMap;
 
 use super::file::{StoredTensor, WeightsFile, invalid};
 use super::names::{Matching, Pair, list};
 use super::parts::Part;
 use crate::error::{Error, Result};
+use crate::files::parallel;
 use crate::formats::format::Format;
 use crate::optimizer::checkpoint::schema::MANIFEST_KEY;
 use crate::optimizer::engine::Backend;
@@ -131,7 +131,7 @@ impl<B: Backend> Optimizer<B> {
         parts.sort_by_key(|(pair, _)| (pair.stored.shard, pair.stored.bytes.start));
 
         let check = |buffer: &mut _, (pair, part): &(&Pair, _)| pair.read(file, part, buffer).err();
-        let problem = parts.par_iter().map_init(Vec::new, check).find_map_first(|problem| problem);
+        let problem = parallel::map(parts.iter(), check).into_iter().flatten().next();
         // A file that has changed would explain any problem with its values.
         file.check_unchanged()?;
         problem.map_or(Ok(()), Err)?;
@@ -149,13 +149,14 @@ impl<B: Backend> Optimizer<B> {
     fn write_parts(&mut self, file: &WeightsFile, parts: &[(&Pair, Part)]) -> Result<()> {
         let mut buffers: [Vec<u8>; BATCH] = Default::default();
         for batch in parts.chunks(BATCH) {
-            let read = batch.par_iter().zip(&mut buffers).map(|((pair, part), buffer)| {
+            let batch = batch.iter().zip(&mut buffers);
+            let read = parallel::map(batch, |(): &mut (), ((pair, part), buffer)| {
                 let values = pair.read(file, part, buffer)?;
                 let rounded =
                     (part.format != Format::F32).then(|| part.format.encode(&values).into_owned());
                 Ok((part, values, rounded))
             });
-            for (part, values, rounded) in read.collect::<Result<Vec<_>>>()? {
+            for (part, values, rounded) in read.into_iter().collect::<Result<Vec<_>>>()? {
                 let stored = rounded.as_deref().unwrap_or(bytemuck::cast_slice(&values));
                 self.write_part(part, &values, stored)?;
             }
