@@ -21,7 +21,8 @@ pub(super) struct Apply<'a, N: Number> {
 impl<N: Number> ForKernel for Apply<'_, N> {
     type Output = Values<N>;
 
-    #[inline(always)]
+    // Unoptimised, all rules in one function would overflow WebAssembly's stack.
+    #[cfg_attr(optimized, inline(always))]
     fn call<K: Kernel>(self) -> Values<N> {
         K::apply(self.step, self.guards, self.column, self.grad, self.old)
     }
