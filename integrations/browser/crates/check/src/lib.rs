@@ -1,6 +1,5 @@
-//! The WebAssembly half of the page. It hands each result to `page/main.js` as a row of text.
+//! The device check of the example page. It hands each result to `page/src/check.ts` as a row of text.
 
-mod benchmark;
 mod calls;
 mod pair;
 
@@ -28,12 +27,6 @@ impl Device {
     pub async fn open() -> Result<Device, JsError> {
         console_error_panic_hook::set_once();
         Ok(Self(Gpu::open_async().await?))
-    }
-
-    /// Whether the adapter runs shaders on the CPU.
-    #[wasm_bindgen(getter)]
-    pub fn software(&self) -> bool {
-        self.0.is_software()
     }
 
     /// Every rule, format and binding against the f64 reference.
@@ -67,15 +60,6 @@ impl Device {
         gpu.device().destroy();
         Ok(())
     }
-
-    /// Times AdamW in each format.
-    pub async fn benchmark(&self, show: Function) -> Result<(), JsValue> {
-        let table = Table { gpu: &self.0, show };
-        for workload in benchmark::workloads() {
-            table.row(&workload.to_string(), workload.time(&self.0)).await?;
-        }
-        Ok(())
-    }
 }
 
 struct Table<'a> {
@@ -88,7 +72,7 @@ impl Table<'_> {
     /// that: it names the cause, where the comparison would only find wrong numbers.
     ///
     /// `work` is boxed because an unoptimised caller keeps several copies of each future that it
-    /// awaits on the stack, of which WebAssembly has 1 MiB.
+    /// awaits on the stack.
     fn row(
         &self,
         name: &str,
