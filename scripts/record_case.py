@@ -31,6 +31,7 @@ RULES: dict[str, type[optim.Optimizer]] = {
     "adadelta": optim.Adadelta,
     "asgd": optim.ASGD,
     "rprop": optim.Rprop,
+    "adafactor": optim.Adafactor,
 }
 SCHEDULE_FREE = "schedule_free_adamw"
 with suppress(ImportError):
@@ -124,7 +125,8 @@ class Recorder:
                     key: plain_option(group.get(key, default))
                     for key, default in default_options(rule).items()
                 }
-                yield optimizer, group, {"rule": rule} | options
+                dtype = next((x.dtype for x in group["params"]), torch.float32)
+                yield optimizer, group, as_in_f32({"rule": rule} | options, dtype)
 
     def _params(self) -> Iterable[tuple[optim.Optimizer, str, Tensor]]:
         for optimizer, group, _ in self._groups():
@@ -206,6 +208,16 @@ def default_options(rule: str) -> Json:
         key: plain_option(parameter.default)
         for key, parameter in parameters.items()
         if key not in _NOT_MATHEMATICAL
+    }
+
+
+def as_in_f32(options: Json, dtype: torch.dtype) -> Json:
+    """Adafactor's first `eps` defaults to that of the dtype, and in fusestep of f32."""
+    if options["rule"] != "adafactor" or dtype == torch.float32:
+        return options
+    first, second = options["eps"]
+    return options | {
+        "eps": [torch.finfo(dtype).eps if first is None else first, second]
     }
 
 

@@ -3,7 +3,7 @@
 // A unit is a few elements: as many as one thread takes at a time. The host appends the constants,
 // the arrays, and three things that depend on them:
 // - `Unit`, which holds a unit of each array, its index `at`, and its gradients folded into a `key`;
-// - `load`, which reads one, or only its gradients unless the pass UPDATES;
+// - `load`, which reads one, from the first ARRAYS arrays;
 // - `store`, which adds the key to what was read, and writes that to each array but the gradients.
 
 struct Work {

@@ -20,7 +20,7 @@ struct Outcome {
     noise: vec4u,
     non_finite: u32,
     needs_guards: bool,
-    // For statistics.
+    // For statistics, or for a survey.
     squares: vec3f,
 }
 
@@ -36,7 +36,7 @@ fn load_quad(chunk: Chunk, quad: Quad) -> Words {
 }
 
 fn column_rates(chunk: Chunk, quad: Quad) -> vec4f {
-    if !COLUMN_RATES {
+    if !COLUMN_RATES || SURVEYS {
         return vec4(1.0);
     }
     let at = chunk.column_rates + elements(chunk, quad) % ROW_LEN;
@@ -65,9 +65,11 @@ fn step_quad(chunk: Chunk, quad: Quad, numbers: Numbers, stored: Words) -> Outco
         grad = clamp(grad, vec4(-numbers.grad_limit), vec4(numbers.grad_limit));
     }
 
-    var x = apply_any_rule(step.options, step.scalars, column_rates(chunk, quad), grad, old);
+    var scalars = select(step.scalars, vec4(1.0, 1.0, step.scalars.zw), SURVEYS);
+    scalars[SHARE] = select(scalars[SHARE], 0.0, is_pooled());
+    var x = apply_any_rule(step.options, scalars, column_rates(chunk, quad), grad, old);
     x.weight = within(x.weight, HUGE);
-    if MAX_WEIGHT < HUGE {
+    if MAX_WEIGHT < HUGE && !SURVEYS {
         x.weight = clamp(x.weight, vec4(-MAX_WEIGHT), vec4(MAX_WEIGHT));
     }
     x.state = State(select(old.state.slot_0, x.state.slot_0, moves), select(old.state.slot_1, x.state.slot_1, moves), x.state.slot_2);
@@ -81,7 +83,13 @@ fn step_quad(chunk: Chunk, quad: Quad, numbers: Numbers, stored: Words) -> Outco
     words.average = moved_average(chunk, quad, numbers, stored.average, weight);
     let moved = select(vec4(0.0), x.weight, moves);
     let change = select(vec4(0.0), x.weight - old.weight, moves);
-    let squares = vec3(grad_squares, dot(moved, moved), dot(change, change));
+    var squares = vec3(grad_squares, dot(moved, moved), dot(change, change));
+    if SURVEYS {
+        let weights = normable(select(vec4(0.0), old.weight, moves));
+        let direction = normable(moved);
+        squares = vec3(dot(weights, weights), dot(direction, direction), 0.0);
+        unguarded_size += (squares.x + squares.y) * (SQUARABLE / (NORMABLE * NORMABLE));
+    }
     return Outcome(words, noise, non_finite, !guarded && !is_below(unguarded_size, SQUARABLE), squares);
 }
 

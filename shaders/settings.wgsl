@@ -36,6 +36,11 @@ struct TensorEntry {
     // With statistics: where in the plan its chunks leave their sums, and how many there are.
     first_sum: u32,
     sums: u32,
+    // The same for the sums of its survey.
+    first_survey: u32,
+    surveys: u32,
+    // One over the root of its count of elements.
+    inverse_root: f32,
 }
 
 @group(0) @binding(1) var<uniform> settings: Settings;

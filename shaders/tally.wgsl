@@ -1,6 +1,4 @@
-// Adds up the sums that a tensor's chunks left in the plan, with one workgroup a tensor.
-
-@group(0) @binding(5) var<storage, read> sums: array<vec4f>;
+// Finds the norms for statistics, with one workgroup a tensor.
 
 @compute @workgroup_size(THREADS)
 fn tally(
@@ -13,11 +11,7 @@ fn tally(
         return;
     }
     let tensor = tensors[index];
-    var own = Totals();
-    for (var i = thread; i < tensor.sums; i += THREADS) {
-        own += sums[tensor.first_sum + i].xyz;
-    }
-    let squares = workgroup_totals(own, thread);
+    let squares = sum_chunks(tensor.first_sum, tensor.sums, thread);
     if thread == 0u {
         control.steps[index].norms = vec4(sqrt(squares), 0.0);
     }

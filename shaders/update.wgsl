@@ -1,5 +1,7 @@
 // The fused update. A thread takes its whole quads two at a time, without guards. The few that
 // turn out to need guards, and those that are only partly visible, follow one by one.
+//
+// A survey is the same kernel with stores that do nothing. It only leaves its sums.
 
 // `round` is zero if the thread has no whole quad to take.
 fn load_round(chunk: Chunk, thread: u32, round: u32) -> Words {
@@ -81,6 +83,7 @@ fn update(
     }
     let chunk = find_chunk(index);
     let numbers = read_numbers(chunk);
+    open_pool(chunk);
     let rounds = find_rounds(chunk, thread);
     let live = select(rounds.visible, 0u, numbers.skipped);
     let whole = select(0u, rounds.whole & live, numbers.grad_shift == 0u);
@@ -88,9 +91,12 @@ fn update(
     let attended = open_state(chunk, thread, whole);
     let done = update_unguarded(chunk, thread, numbers, attended, whole);
     let non_finite = update_guarded(chunk, thread, numbers, live & ~done);
+    report_squares(chunk, thread);
+    if SURVEYS {
+        return;
+    }
     close_state(chunk, thread);
     keep_up(chunk, thread, numbers, rounds_inside(chunk, thread) & ~live);
-    report_squares(chunk, thread);
 
     if non_finite != 0u {
         if atomicAdd(&control.status.non_finite, non_finite) > MAX_COUNT - non_finite {

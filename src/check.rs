@@ -3,7 +3,7 @@
 use crate::error::Error;
 
 /// The largest rate, decay or factor. Products of a few of them stay far inside `f32`.
-const MAX_FACTOR: f64 = 1e6;
+pub(crate) const MAX_FACTOR: f64 = 1e6;
 
 pub(crate) struct Problem {
     option: &'static str,

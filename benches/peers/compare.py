@@ -20,7 +20,7 @@ MANIFEST = Path(__file__).resolve().parents[2] / "Cargo.toml"
 
 # Key in a result, heading, alignment and width, number format.
 COLUMNS = [
-    ("rule", "rule", "<8", ""),
+    ("rule", "rule", "<9", ""),
     ("tensors", "tensors", "<11", ""),
     ("mode", "mode", "<15", ""),
     ("median_ms", "ours ms", ">8", ".4g"),

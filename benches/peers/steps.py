@@ -23,6 +23,13 @@ OPTIMIZERS: dict[str, Callable[..., optim.Optimizer]] = {
     "momentum": partial(optim.SGD, momentum=0.9),
     "adam": optim.Adam,
     "adamw": optim.AdamW,
+    "nadam": optim.NAdam,
+    "radam": optim.RAdam,
+    "adamax": optim.Adamax,
+    "adadelta": optim.Adadelta,
+    "asgd": optim.ASGD,
+    "rprop": optim.Rprop,
+    "adafactor": optim.Adafactor,
 }
 # PyTorch unscales gradients in place, so any other scale would shrink them to zero over
 # a run of steps. The scale is a tensor, and the kernels do the same work for any value.
@@ -42,6 +49,11 @@ def make_optimizer(
 
 def bare(rule: str, params: list[Tensor], fused: bool | None) -> Step:
     step: Step = make_optimizer(rule, params, fused, capturable=bool(fused)).step
+    return step
+
+
+def unfused(rule: str, params: list[Tensor], foreach: bool) -> Step:
+    step: Step = OPTIMIZERS[rule](params, foreach=foreach).step
     return step
 
 
@@ -97,6 +109,8 @@ def sparse(_rule: str, params: list[Tensor]) -> Step:
 RECIPES: dict[str, Callable[[str, list[Tensor]], Step]] = {
     "default": partial(bare, fused=None),
     "fused": partial(bare, fused=True),
+    "loop": partial(unfused, foreach=False),
+    "foreach": partial(unfused, foreach=True),
     "compiled": compiled,
     "scaler+default": partial(with_scaler, fused=None),
     "scaler+fused": partial(with_scaler, fused=True),

@@ -4,7 +4,10 @@ from dataclasses import dataclass
 
 MAX_NORM = 1
 ROWS, ROW_LEN, ACTIVE_ROWS = 1_000_000, 48, 0.1
-RULES = ("sgd", "momentum", "adam", "adamw")
+FUSED_RULES = ("sgd", "momentum", "adam", "adamw")
+# PyTorch has no fused kernel for these.
+OTHER_RULES = ("nadam", "radam", "adamax", "adadelta", "asgd", "rprop", "adafactor")
+RULES = FUSED_RULES + OTHER_RULES
 
 
 @dataclass(frozen=True)
@@ -77,8 +80,13 @@ class Suite:
 
 
 SUITES = {
-    "core": Suite(RULES, ("1x16777216", "gpt2", "1000x1024")),
-    "small": Suite(RULES, ("1x1000", "1x100000", "10000x7", "resnet18", "minilm")),
+    "core": Suite(FUSED_RULES, ("1x16777216", "gpt2", "1000x1024")),
+    "small": Suite(
+        FUSED_RULES, ("1x1000", "1x100000", "10000x7", "resnet18", "minilm")
+    ),
+    "rules": Suite(
+        OTHER_RULES, ("gpt2", "1000x1024"), peers=(Peer("loop"), Peer("foreach"))
+    ),
     "training": Suite(
         ("adamw",), ("gpt2",), (F32.full_step(), BF16.full_step()), FULL_STEP
     ),

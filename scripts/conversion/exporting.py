@@ -53,6 +53,13 @@ class Export:
     def _own_options(self, name: str) -> Json:
         """Those of the tensor's group, with the tensor's own factor on the rate."""
         options = options_for_torch(self._saved_rule(name))
+        weights = self.checkpoint.arrays.get(f"weights/{name}")
+        if options["rule"] == "adafactor" and weights is not None:
+            # PyTorch's default is the epsilon of the weights' dtype, and ours of f32.
+            first, second = options["eps"]
+            first = torch.finfo(torch.float32).eps if first is None else first
+            dtype = self.checkpoint.arrays.get(f"master/{name}", weights).dtype
+            options["eps"] = None if first == torch.finfo(dtype).eps else first, second
         return options | {"lr": options["lr"] * self._lr_scale(name)}
 
     def _saved_rule(self, name: str) -> Json:

@@ -3,7 +3,7 @@
 from collections.abc import Collection
 
 import torch
-from record_case import SCHEDULE_FREE, Json, plain_option
+from record_case import SCHEDULE_FREE, Json, as_in_f32, plain_option
 from torch import Tensor
 
 from . import pickles, schedule_free
@@ -50,9 +50,12 @@ def to_checkpoint(
                 weights = schedule_free.to_training(group, state, weights)
             stored = _FORMATS[weights.dtype]
             if by_format.setdefault(stored, len(groups)) == len(groups):
-                groups.append(
-                    saved | {"precision": {"params": stored, "grads": stored}}
-                )
+                precision = {"params": stored, "grads": stored}
+                own = {
+                    "rule": as_in_f32(options, weights.dtype),
+                    "precision": precision,
+                }
+                groups.append(saved | own)
             member = {
                 "name": name,
                 "shape": list(weights.shape),

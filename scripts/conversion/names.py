@@ -104,6 +104,8 @@ def _states(run: Run, names: list[list[str] | None]) -> list[list[Json]]:
 
 
 def _shape(state: Json) -> Size | None:
+    if "row_var" in state and "col_var" in state:
+        return Size([*state["row_var"].shape[:-1], *state["col_var"].shape[-1:]])
     arrays = (
         x for key, x in state.items() if key not in SCALARS and isinstance(x, Tensor)
     )

@@ -35,6 +35,7 @@ STATE = {
     "adadelta": State({"square_avg": None, "acc_delta": None}),
     "asgd": State({"ax": None}, ("eta", "mu")),
     "rprop": State({"prev": None, "step_size": None}),
+    "adafactor": State({"variance": None}),
     SCHEDULE_FREE: State({"exp_avg_sq": None, "z": None}, ("lr_max", "averaged_steps")),
 }
 SCALARS = {"step"}.union(*(state.scalars for state in STATE.values()))
@@ -45,6 +46,9 @@ _NEWER_OPTIONS = {"decoupled_weight_decay", "maximize"}
 def state_shapes(options: Json, shape: list[int]) -> dict[str, list[int]]:
     """The state that a rule with these options keeps for a parameter of `shape`."""
     state = STATE[options["rule"]]
+    if options["rule"] == "adafactor" and len(shape) > 1 and all(shape):
+        *stack, rows, columns = shape
+        return {"row_var": [*stack, rows, 1], "col_var": [*stack, 1, columns]}
     kept = (x for x, switch in state.arrays.items() if not switch or options[switch])
     return {name: shape for name in kept} | {name: [] for name in state.scalars}
 
@@ -101,6 +105,8 @@ def options_for_torch(options: Json) -> Json:
         beta = options.pop("beta")
         return options | {"rule": "sgd", "momentum": beta, "dampening": beta}
     _check_installed(options["rule"])
+    if options.pop("row_moments", False):
+        raise ValueError("torch.optim has no Adam with row_moments")
     if options["rule"] == SCHEDULE_FREE and options.pop("maximize", False):
         raise ValueError("schedulefree has no maximize")
     return options

@@ -31,6 +31,8 @@ pub(super) struct Task<'a> {
     pub codings: [Option<Coding>; MAX_ARRAYS],
     pub signed_code: SignedCode,
     pub numbers: Numbers<'a>,
+    /// Whether the loop stores nothing, and only sums the squares of the old and the new weights.
+    pub surveys: bool,
     /// That of the tensor's fast loop. The guarded loop shares its tiles, so it must agree.
     pub order: Order,
 }
@@ -98,7 +100,7 @@ impl<'a, S: Simd, K: Kernels, const SPECIALTY: usize, const GUARDED: bool>
     /// The same task, with constants for all that this loop is compiled for.
     #[cfg_attr(optimized, inline(always))]
     fn known(mut task: Task<'a>) -> Task<'a> {
-        let Task { config, numbers, order, signed_code, .. } = &mut task;
+        let Task { config, numbers, order, signed_code, surveys, .. } = &mut task;
         if let Some(formats) = const { SPECIALTIES[SPECIALTY] } {
             *config = Config {
                 formats,
@@ -114,6 +116,7 @@ impl<'a, S: Simd, K: Kernels, const SPECIALTY: usize, const GUARDED: bool>
         }
         if let Some(rule) = const { K::ONLY } {
             *signed_code = rule.signed_code();
+            *surveys &= rule.rate_factor.is_some();
         }
         let [first, second, third] = numbers.step.keeps;
         numbers.step.keeps =
@@ -154,6 +157,17 @@ impl<'a, S: Simd, K: Kernels, const SPECIALTY: usize, const GUARDED: bool>
     #[cfg_attr(optimized, inline(always))]
     pub fn index(&self) -> usize {
         self.vector.index
+    }
+
+    #[cfg_attr(optimized, inline(always))]
+    pub fn surveys(&self) -> bool {
+        Self::known(self.given).surveys
+    }
+
+    /// Moves on to the next vector without storing this one.
+    #[cfg_attr(optimized, inline(always))]
+    pub fn skip(&mut self) {
+        self.vector.index += 1;
     }
 
     #[cfg_attr(optimized, inline(always))]
@@ -250,6 +264,7 @@ impl<'a, S: Simd, K: Kernels, const SPECIALTY: usize, const GUARDED: bool>
         new.weight = guards.within(new.weight, HUGE);
         // Rounding to f16 stops at its largest value, and the f32 copies must stop there too.
         if config.formats.params == Format::F16
+            && !self.surveys()
             && (config.formats.master || config.average || config.statistics)
         {
             new.weight = new.weight.within(config.formats.params.max_weight());

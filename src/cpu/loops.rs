@@ -8,9 +8,11 @@ use fearless_simd::{Level, dispatch, f32x16, mask32x16, u32x16};
 
 use super::cursor::{Cursor, Outcome, Task, Tile};
 use super::kernels::{AnyKernel, Kernels};
-use super::specialty::{Choice, GENERAL, SPECIALTIES};
+use super::specialty::{ALL_F32, Choice, GENERAL, SPECIALTIES};
+use crate::math::number::Number;
 use crate::math::simd::{LANES, Order};
 use crate::rules::declaration::{ForKernel, Kernel};
+use crate::rules::norms::NORMABLE;
 
 /// How many of its vectors ahead the guarded loop fetches.
 const LISTED_AHEAD: usize = 8;
@@ -55,6 +57,7 @@ pub(super) struct Tally {
     /// Gradients that were infinite or NaN.
     pub non_finite: u64,
     /// With statistics on: the sums of the squares of gradients, of new weights and of changes.
+    /// In a survey, the first two are those of the weights and of the direction.
     pub squares: [f64; 3],
 }
 
@@ -84,6 +87,14 @@ impl<S: Simd> Squares<S> {
             weight.mul_add(weight, weights),
             change.mul_add(change, changes),
         ];
+    }
+
+    #[inline(always)]
+    fn note_survey(&mut self, weight: f32x16<S>, direction: f32x16<S>) {
+        let limit = NORMABLE as f32;
+        let (weight, direction) = (weight.within(limit), direction.within(limit));
+        self.0[0] = weight.mul_add(weight, self.0[0]);
+        self.0[1] = direction.mul_add(direction, self.0[1]);
     }
 
     #[inline(always)]
@@ -129,13 +140,19 @@ impl ForKernel for Choice {
         if const { K::HAS_OWN_LOOPS } && self.is_own {
             return Loops::of::<K>(self.specialty);
         }
-        Loops::of::<AnyKernel>(self.specialty)
+        let shared = Loops::of::<AnyKernel>(self.specialty);
+        if self.specialty == ALL_F32 {
+            Loops { fast: fast::<K, ALL_F32>, ..shared }
+        } else {
+            shared
+        }
     }
 }
 
 /// Whether a copy of the loops is left out of the build.
 const fn is_missing<S: Simd, K: Kernels>(specialty: usize) -> bool {
-    !Choice { specialty, is_own: K::ONLY.is_some() }.exists(S::f32s::LEN)
+    let is_own = K::ONLY.is_some();
+    !Choice { specialty, is_own }.exists(S::f32s::LEN) || (specialty == ALL_F32 && !is_own)
 }
 
 fn fast<K: Kernels, const SPECIALTY: usize>(
@@ -157,7 +174,7 @@ fn fast_on<S: Simd, K: Kernels, const SPECIALTY: usize>(
     tally: &mut Tally,
 ) -> usize {
     if const { is_missing::<S, K>(SPECIALTY) } {
-        unreachable!("this instruction set has only the general loop");
+        unreachable!("no tensor is given this copy of the loop");
     }
     let mut cursor = Cursor::<S, K, SPECIALTY, false>::new(simd, task, tile, vectors.start);
     let (statistics, mut squares) = (task.config.statistics, Squares::new(simd));
@@ -167,6 +184,11 @@ fn fast_on<S: Simd, K: Kernels, const SPECIALTY: usize>(
         let Outcome { new, scaled_grad, needs_guards } = cursor.apply(grad, old);
         if needs_guards {
             break;
+        }
+        if cursor.surveys() {
+            squares.note_survey(old.weight, new.weight);
+            cursor.skip();
+            continue;
         }
         if statistics {
             squares.note(scaled_grad, new.weight, new.weight - old.weight);
@@ -210,6 +232,10 @@ fn guarded_on<S: Simd, K: Kernels>(
         let live = vector.lanes(simd, task.order);
         tally.non_finite += u64::from((live & !grad.is_finite()).to_bitmask().count_ones());
         let moves = live & grad.is_finite() & old.weight.is_finite();
+        if cursor.surveys() {
+            squares.note_survey(moves.select(old.weight, zero), moves.select(new.weight, zero));
+            continue;
+        }
         if task.config.statistics {
             squares.note(
                 moves.select(scaled_grad, zero),

@@ -18,6 +18,10 @@ pub(super) fn vectors_ahead(weights: Format) -> usize {
     if weights == Format::F32 { 10 } else { 32 }
 }
 
+/// The same for surveys and tensors with a pool. They read few arrays, so that distance would keep
+/// too few lines on their way.
+pub(super) const FAR_AHEAD: usize = 48;
+
 /// A job's arrays, as addresses with the bytes per element. They are never dereferenced.
 pub(super) struct Streams {
     arrays: [(*const u8, usize); Array::ALL.len()],

@@ -30,6 +30,8 @@ pub(super) const SPECIALTIES: [Option<Formats>; 9] = [
     common(F16, StateFormat::F32, true),
 ];
 pub(super) const GENERAL: usize = 0;
+/// The specialty in which everything is f32. Every rule has a fast loop of its own for it.
+pub(super) const ALL_F32: usize = 1;
 
 /// Which copy of the loops takes a tensor.
 #[derive(Clone, Copy)]
@@ -72,14 +74,25 @@ pub(super) const fn lane_order(specialty: usize) -> Order {
     }
 }
 
-pub(super) fn choose(level: Level, rule: &Rule, config: &Config, numbers: &Numbers) -> Choice {
+/// `is_pooled` says whether estimates in f32 stand in for the last array of state.
+pub(super) fn choose(
+    level: Level,
+    rule: &Rule,
+    config: &Config,
+    numbers: &Numbers,
+    is_pooled: bool,
+) -> Choice {
     let (lanes, formats) = (dispatch!(level, simd => lanes(simd)), config.formats);
+    if is_pooled && formats.state != StateFormat::F32 {
+        return Choice { specialty: GENERAL, is_own: false };
+    }
     let own = Choice { specialty: GENERAL, is_own: true };
     let is_own = rule.declaration().has_own_loops && own.exists(lanes);
     let kept = rule.arrays().into_iter().flatten();
     // A specialty has all state in one format.
     let stands_out = |array: &StateArray| {
-        (array.stays_f32 && formats.state != StateFormat::F32) || (is_own && is_rare(array))
+        let is_alone = is_own || Some(formats) == SPECIALTIES[ALL_F32];
+        (array.stays_f32 && formats.state != StateFormat::F32) || (is_alone && is_rare(array))
     };
     let has_extras = config.clips_values
         || config.column_rates

@@ -9,6 +9,7 @@ use super::lent::Lent;
 use super::loops::Tally;
 use super::measure;
 use super::numbers::{Numbers, prepare};
+use super::reductions::Reductions;
 use super::store::CpuHome;
 use super::updater::{Scratch, Updater};
 use crate::error::Result;
@@ -74,6 +75,7 @@ fn update(
     decision: &Decision,
     applied_steps: u32,
     jobs: &mut [Job],
+    reductions: &Reductions,
 ) -> Vec<(usize, Tally)> {
     let (options, column_rates) = (&run.description.options, repeated_column_rates(run));
     let tallies = each_batch(jobs, |batch| {
@@ -81,22 +83,24 @@ fn update(
         // Neighbours mostly share a group and a count, and so the costly bias corrections.
         let mut last: Option<(_, Updater)> = None;
         for job in batch {
+            let Some(reduced) = reductions.of(job.part.position) else { continue };
             let Record { name_hash, settings, home, .. } = &run.records[job.part.position];
             let (counters, has_rates) =
                 (Counters { norms: None, ..home.counters }, settings.column_rates.is_some());
-            let kind = (job.part.group, counters, settings.lr_scale, has_rates);
+            let is_pooled = reduced.moments.is_some();
+            let kind = (job.part.group, counters, settings.lr_scale, has_rates, is_pooled);
             last.take_if(|(last, _)| *last != kind);
             let (_, updater) = last.get_or_insert_with(|| {
                 let group = run.description.live_group(job.part.group);
                 let numbers = Numbers::new(group, options, decision, settings.lr_scale, counters);
-                (kind, Updater::new(level, group, options, has_rates, numbers))
+                (kind, Updater::new(level, group, options, has_rates, numbers, reduced))
             });
             let numbers = &mut updater.task.numbers;
             numbers.noise_key =
                 noise_key(options.seed, *name_hash, counters.step.saturating_add(1));
             numbers.average_key = noise_key(!options.seed, *name_hash, applied_steps);
             numbers.column_rates = if has_rates { &column_rates[&job.part.position] } else { &[] };
-            let tally = updater.update(job, &mut scratch);
+            let tally = updater.update(job, reduced, &mut scratch);
             if tally != Tally::default() {
                 tallies.push((job.part.position, tally));
             }
@@ -125,7 +129,11 @@ impl OnCpu {
             }
             return Ok(());
         }
-        let tallies = update(self.level, run, &decision, self.status.applied_steps, &mut jobs);
+        let pass = |jobs: &mut [Job], reductions: &Reductions| {
+            update(self.level, run, &decision, self.status.applied_steps, jobs, reductions)
+        };
+        let reductions = Reductions::find(self.level, run, &decision, &mut jobs, pass);
+        let tallies = pass(&mut jobs, &reductions);
         self.status.non_finite = saturate(tallies.iter().map(|(_, tally)| tally.non_finite).sum());
         count_step(run, &decision, &trained);
         if options.statistics {

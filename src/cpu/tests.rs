@@ -90,7 +90,10 @@ fn the_guarded_loop_gives_the_bits_of_the_fast_one() {
     let mut random = fastrand::Rng::with_seed(1);
     // Runs that are listed by vector, and runs that get a tile each and start anywhere.
     let masks: [Vec<u32>; 2] = [2, 150].map(|odds| (0..LEN).map(|_| random.u32(..odds)).collect());
-    for group in groups().filter(|group| group.precision.state != StateFormat::Int8) {
+    let is_local = |group: &Group| {
+        group.precision.state != StateFormat::Int8 && !group.rule.needs_whole_tensors()
+    };
+    for group in groups().filter(is_local) {
         let run = |mask| trained(Level::new(), group, StepOptions::default(), mask);
         let (dense, hidden) = (run(None), run(Some(&[0; LEN])));
         for mask in &masks {

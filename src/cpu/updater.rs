@@ -8,18 +8,22 @@ use super::cursor::{Task, Tile};
 use super::job::Job;
 use super::loops::{Live, Loops, Tally};
 use super::numbers::Numbers;
-use super::prefetch::{Streams, vectors_ahead};
+use super::pool::Pooled;
+use super::prefetch::{FAR_AHEAD, Streams, vectors_ahead};
+use super::reductions::Reduced;
 use super::specialty::{choose, lane_order};
 use super::store::cast_mut;
 use super::vector::Vector;
 use crate::formats::blocks::{Coder, Moments, TILE};
-use crate::formats::format::StateFormat;
+use crate::formats::format::{Format, StateFormat};
 use crate::formats::int8::BLOCK;
 use crate::formats::weights::next_average;
 use crate::math::simd::{LANES, Order};
 use crate::model::group::Group;
 use crate::model::layout::{Array, Coding, Layout, PerArray};
 use crate::model::options::StepOptions;
+use crate::rules::norms::{rescaled, surveying};
+use crate::rules::pool::SHARE;
 use crate::step::config::Config;
 
 /// Runs that are shorter on average, and do not fill their vectors, are not worth a tile each.
@@ -30,6 +34,8 @@ pub(super) struct Updater<'a> {
     level: Level,
     pub task: Task<'a>,
     loops: Loops,
+    /// The first scalar, before a tensor's own factor.
+    rate: f32,
     /// The bytes of an element in each array but the scales.
     sizes: PerArray<usize>,
 }
@@ -40,6 +46,7 @@ pub(super) struct Scratch {
     coder: Option<Box<Coder>>,
     vectors: Vec<Live>,
     runs: Vec<Range<usize>>,
+    estimates: Vec<f32>,
 }
 
 impl<'a> Updater<'a> {
@@ -48,11 +55,24 @@ impl<'a> Updater<'a> {
         group: &'a Group,
         options: &StepOptions,
         column_rates: bool,
-        numbers: Numbers<'a>,
+        mut numbers: Numbers<'a>,
+        Reduced { moments, surveys, .. }: Reduced,
     ) -> Self {
-        let (config, rule) = (Config { column_rates, ..Config::new(group, options) }, &group.rule);
-        let (choice, layout) =
-            (choose(level, rule, &config, &numbers), Layout::new(group, options));
+        let (rule, mut layout) = (&group.rule, Layout::new(group, options));
+        let mut config = Config { column_rates, ..Config::new(group, options) };
+        if let Some(slot) = config.pooled_slot().filter(|_| moments.is_some()) {
+            layout[Array::State(slot)] = Some(Coding::Float(Format::F32));
+            numbers.step.scalars[SHARE] = 0.0;
+            if slot == 0 {
+                config.formats.state = StateFormat::F32;
+            }
+        }
+        if surveys {
+            numbers.step.scalars = surveying(numbers.step.scalars);
+            (config.column_rates, config.average, config.zero_grads) = (false, false, false);
+            config.statistics = true;
+        }
+        let choice = choose(level, rule, &config, &numbers, moments.is_some());
         Self {
             level,
             task: Task {
@@ -61,17 +81,22 @@ impl<'a> Updater<'a> {
                 codings: Array::STATE.map(|array| layout[array]),
                 signed_code: rule.declaration().signed_code(),
                 numbers,
+                surveys,
                 order: lane_order(choice.specialty),
             },
             loops: rule.for_kernel(choice),
+            rate: numbers.step.scalars[0],
             sizes: PerArray::from_fn(|array| layout[array].map_or(0, Coding::element_size)),
         }
     }
 
     /// Applies the rule to the job's visible elements. For all of them, it also moves the average
     /// and zeroes the gradients, if the options say so.
-    pub fn update(&self, job: &mut Job, scratch: &mut Scratch) -> Tally {
-        let (Scratch { coder, vectors, runs }, config, mut tally) =
+    pub fn update(&mut self, job: &mut Job, reduced: Reduced, scratch: &mut Scratch) -> Tally {
+        if let Some(factor) = reduced.rate_factor {
+            self.task.numbers.step.scalars[0] = rescaled(self.rate.into(), factor) as f32;
+        }
+        let (Scratch { coder, vectors, runs, estimates }, config, mut tally) =
             (scratch, &self.task.config, Tally::default());
         job.find_runs(self.level, runs);
         // Masked rows of 8-bit state are whole blocks, so they are never short.
@@ -80,18 +105,14 @@ impl<'a> Updater<'a> {
             && runs.iter().map(Range::len).sum::<usize>() < runs.len() * SHORT_RUN;
         if are_short {
             Live::list(runs, vectors);
-            (self.loops.guarded)(
-                self.level,
-                &self.task,
-                &mut self.tile(job, 0),
-                vectors,
-                &mut tally,
-            );
+            let mut tile = self.tile(job, 0);
+            self.lend_estimates(&mut tile, reduced.moments, runs, estimates);
+            (self.loops.guarded)(self.level, &self.task, &mut tile, vectors, &mut tally);
             if config.zero_grads {
                 job.zero_grads_in(runs);
             }
         } else {
-            self.update_long(job, runs, coder, &mut tally);
+            self.update_long(job, runs, coder, (reduced.moments, estimates), &mut tally);
         }
 
         if config.average || config.zero_grads {
@@ -115,19 +136,50 @@ impl<'a> Updater<'a> {
         Tile { arrays, position: job.start + start, ahead: 0, coder: None }
     }
 
+    /// In a tensor with a pool, gives the tile estimates for these runs of its elements, in the
+    /// place of their mean squares. What the loops store there is dropped.
+    fn lend_estimates<'job>(
+        &self,
+        tile: &mut Tile<'job>,
+        moments: Option<&Pooled>,
+        runs: &[Range<usize>],
+        estimates: &'job mut Vec<f32>,
+    ) {
+        let Some(moments) = moments else { return };
+        let end = runs.last().map_or(0, |run| run.end);
+        estimates.resize(estimates.len().max(end + 2 * LANES), 0.0);
+        // From the start of a cache line, so that no vector spans two.
+        let skipped = estimates.as_ptr().addr().wrapping_neg() / 4 % LANES;
+        let estimates = &mut estimates[skipped..];
+        for run in runs {
+            let elements = tile.position + run.start..tile.position + run.end;
+            moments.estimate(self.level, elements, &mut estimates[run.start..]);
+        }
+        let slot = self.task.config.pooled_slot().expect("only a rule that pools has moments");
+        tile.arrays[Array::State(slot)] = bytemuck::cast_slice_mut(estimates);
+    }
+
     fn update_long(
         &self,
         job: &mut Job,
         runs: &[Range<usize>],
         coder: &mut Option<Box<Coder>>,
+        (moments, estimates): (Option<&Pooled>, &mut Vec<f32>),
         tally: &mut Tally,
     ) {
         let Config { formats, zero_grads, .. } = self.task.config;
         let has_blocks = formats.state == StateFormat::Int8;
-        // Both come back to a tile, which should then still be in the cache.
-        let most = if has_blocks || zero_grads { TILE } else { job.len };
+        let reduces = moments.is_some() || self.task.surveys;
+        let most = match (has_blocks || zero_grads, reduces) {
+            // Both come back to a tile, which should then still be in the cache.
+            (true, _) => TILE,
+            // So should the estimates, and a survey's sums would lose digits over a whole job.
+            (_, true) => 2 * TILE,
+            _ => job.len,
+        };
         // What follows a lone run is needed next. After a small tensor, that is its neighbour.
-        let ahead = if runs.len() == 1 { vectors_ahead(formats.params) } else { 0 };
+        let distance = if reduces { FAR_AHEAD } else { vectors_ahead(formats.params) };
+        let ahead = if runs.len() == 1 { distance } else { 0 };
         let streams = Streams::new(job, runs);
         for (index, run) in runs.iter().enumerate() {
             streams.fetch_run(runs, index);
@@ -135,6 +187,8 @@ impl<'a> Updater<'a> {
             while start < run.end {
                 let end = run.end.min(start + most);
                 let mut tile = Tile { ahead, ..self.tile(job, start) };
+                let all = 0..end - start;
+                self.lend_estimates(&mut tile, moments, std::slice::from_ref(&all), estimates);
                 match has_blocks {
                     true => self.sweep_blocks(
                         tile,
@@ -181,6 +235,9 @@ impl<'a> Updater<'a> {
         let scales = &mut cast_mut(std::mem::take(&mut tile.arrays[Array::Scales]))[blocks];
         tile.coder.insert(coder).open(self.task.signed_code, scales);
         self.sweep(&mut tile, elements.len(), padded, tally);
+        if self.task.surveys {
+            return;
+        }
         let Tile { arrays: PerArray([_, _, first, second, ..]), coder: Some(coder), .. } = tile
         else {
             unreachable!("the tile was given a coder")

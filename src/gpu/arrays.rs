@@ -27,6 +27,11 @@ impl Form {
         };
         Self { element, file }
     }
+
+    /// The text that loads, and the text that stores.
+    fn halves(self) -> (&'static str, &'static str) {
+        self.file.split_at(self.file.find("fn store_").expect("every form can store"))
+    }
 }
 
 /// The buffers are in the order of [`Variant::bindings`].
@@ -47,8 +52,13 @@ pub(super) fn array_functions(variant: &Variant) -> String {
     };
     let functions = |form: Form, name: &str, field: &str, buffer: &str| {
         // A buffer that is only read cannot have a function that stores to it.
-        let end = form.file.find("fn store_").filter(|_| !writes).unwrap_or(form.file.len());
-        form.file[..end].replace("NAME", name).replace("ARRAY", field).replace("BUFFER", buffer)
+        let stores = match variant.pass {
+            Pass::Measure => "",
+            Pass::Survey => Form::ABSENT.halves().1,
+            _ => form.halves().1,
+        };
+        let text = [form.halves().0, stores].concat();
+        text.replace("NAME", name).replace("ARRAY", field).replace("BUFFER", buffer)
     };
 
     let mut source = String::new();
@@ -63,14 +73,28 @@ pub(super) fn array_functions(variant: &Variant) -> String {
             "copies_buffer".to_owned(),
         )
     });
-    for (name, coding, buffer) in state.chain(copies) {
+    for (slot, (name, coding, buffer)) in state.chain(copies).enumerate() {
+        let pools = config.pooled_slot() == Some(slot);
         let form = match coding {
+            // Threads store single words of a pool.
+            _ if pools && variant.pass == Pass::Sum => Form::floats(Format::F32, false),
             Some(Coding::Float(format)) => Form::floats(format, true),
             Some(_) => Form::BYTES,
             None => Form::ABSENT,
         };
         coding.inspect(|_| declare(&buffer, form));
-        source += &functions(form, &name, &name, &buffer);
+        source += &functions(form, if pools { "unpooled" } else { &name }, &name, &buffer);
+        if pools && variant.pass != Pass::Sum {
+            let (words, quad) = match form.element {
+                "vec4u" => (4, format!("{buffer}[at / 4u]")),
+                _ => (2, format!("vec4({buffer}[at / 2u], {buffer}[at / 2u + 1u])")),
+            };
+            let _ = writeln!(
+                source,
+                "fn pool_word(at: u32) -> u32 {{ return {buffer}[at / {words}u][at % {words}u]; }}\n\
+                 fn pool_quad(at: u32) -> vec4u {{ return {quad}; }}"
+            );
+        }
     }
     // A swap's stash takes the place of the gradients.
     for ((name, (array, format)), own_slots) in

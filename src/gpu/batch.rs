@@ -37,6 +37,8 @@ struct Kind<'a> {
     /// Those of [`Variant::bank_buffers`].
     banks: BankBuffers<'a>,
     mask: Option<Window<'a>>,
+    /// Pieces of one tensor add to the same sums, so they take turns.
+    turn: usize,
 }
 
 struct Batch<'a> {
@@ -124,6 +126,7 @@ pub(super) fn batch_sites(
             variant,
             banks: site.banks.map(|buffer| buffer.filter(|_| !measures)),
             mask: site.mask,
+            turn: if variant.pass == Pass::Sum { site.turn } else { 0 },
         };
         let windows =
             [site.windows[0].filter(|_| !measures), site.windows[1].filter(|_| !variant.shared)];

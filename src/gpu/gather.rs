@@ -1,5 +1,7 @@
 //! Moves rows to where they continue after growing or pruning. Twin: `shaders/gather.wgsl`.
 
+use std::ops::Range;
+
 use bytemuck::{Pod, Zeroable};
 
 use super::control::SharedBuffers;
@@ -89,22 +91,30 @@ impl Gatherer<'_> {
         // 16-bit elements move one by one; everything else in words.
         let per_word = if coding.element_size() == 2 { 2 } else { 1 };
         let units = |elements| coding.bytes(elements) * per_word / 4;
+        // Rows have one pooled moment each, and all are in the first segment.
+        let (units_per_row, sources) = match coding.is_pooled() {
+            true => (1, &sources[..sources.len().min(1)]),
+            false => (units(tensor.row_len()), sources),
+        };
         let (target_buffer, target_byte) = target.locate(array, target.elements.start);
         // A tensor that had no rows still needs the pass that fills.
         for index in 0..sources.len().max(1) {
             let source = sources
                 .get(index)
                 .map(|source| (source.locate(array, source.elements.start), &source.elements));
+            let held = |elements: &Range<u64>| match coding.is_pooled() {
+                true => tensor.rows(),
+                false => units(elements.end - elements.start),
+            };
             let job = GatherJob {
                 units_per_word: per_word as u32,
-                units_per_row: units(tensor.row_len()) as u32,
+                units_per_row: units_per_row as u32,
                 old_rows: tensor.rows() as u32,
                 fills: (index == 0).into(),
                 fill: coding.word(start),
                 source_word: source.map_or(0, |((_, byte), _)| byte / 4) as u32,
                 source_start: source.map_or(0, |(_, elements)| units(elements.start)) as u32,
-                source_len: source.map_or(0, |(_, elements)| units(elements.end - elements.start))
-                    as u32,
+                source_len: source.map_or(0, |(_, elements)| held(elements)) as u32,
                 target_word: (target_byte / 4) as u32,
                 ..GatherJob::zeroed()
             };
@@ -118,7 +128,7 @@ impl Gatherer<'_> {
     fn record(
         &mut self,
         job: GatherJob,
-        units: std::ops::Range<u64>,
+        units: Range<u64>,
         source: Option<&wgpu::Buffer>,
         target: Option<&wgpu::Buffer>,
     ) -> Result<()> {

@@ -68,7 +68,7 @@ impl OnGpu {
         let (mut wanted, mut counts) = (Vec::new(), Vec::new());
         for &position in &order {
             let before = wanted.len();
-            wanted.extend(requests(&self.gpu, description, position, lot));
+            wanted.extend(requests(&self.gpu, description, position, lot)?);
             counts.push(wanted.len() - before);
         }
         let label = |bytes| description.allocation_label(positions, bytes);

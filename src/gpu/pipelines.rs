@@ -26,6 +26,8 @@ use crate::error::Result;
 pub(super) const CONTROL: [Access; 7] = [Write, Uniform, Read, Read, Read, Read, Write];
 /// Control, the job, the origins, the source and the target.
 pub(super) const GATHER: [Access; 5] = [Write, Read, Read, Read, Write];
+/// Control, the folds, and a buffer of pools.
+pub(super) const FOLD: [Access; 3] = [Write, Read, Write];
 /// The job, two sources and two targets.
 pub(super) const CONVERT: [Access; 5] = [Read, Read, Read, Write, Write];
 
@@ -136,9 +138,13 @@ impl Pipelines {
             Shader::Chunked(variant) => {
                 vec![self.layout(variant.tables()), self.layout(&variant.data())]
             }
-            Shader::Decide { .. } | Shader::Prepare(_) | Shader::Tally { .. } => {
+            Shader::Decide { .. }
+            | Shader::Prepare(_)
+            | Shader::Rescale(_)
+            | Shader::Tally { .. } => {
                 vec![self.layout(&CONTROL)]
             }
+            Shader::Fold => vec![self.layout(&FOLD)],
             Shader::Gather => vec![self.layout(&GATHER)],
             Shader::Convert(_) => vec![self.layout(&CONVERT)],
         };

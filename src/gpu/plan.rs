@@ -4,6 +4,7 @@ use rustc_hash::FxHashMap;
 
 use super::device::Gpu;
 use super::parts::Parts;
+use super::pool::{Placed, PoolEntry};
 use super::range::{ALIGNMENT, BufferRange};
 use super::store::GpuHome;
 use super::variant::Variant;
@@ -23,6 +24,8 @@ pub(super) struct Piece {
     /// Where it begins in each binding, in bytes.
     pub offsets: PerArray<u64>,
     pub mask_offset: u64,
+    /// Its tensor's pool.
+    pub pool: Option<PoolEntry>,
 }
 
 /// The buffers that a kernel binds whole, with `None` after the last.
@@ -37,6 +40,8 @@ pub(super) struct Site<'a> {
     pub windows: [Option<Window<'a>>; 2],
     pub mask: Option<Window<'a>>,
     pub elements: u64,
+    /// For pieces with a pool, how many of their tensor's pieces come before.
+    pub turn: usize,
 }
 
 #[derive(Default)]
@@ -105,8 +110,9 @@ fn windows(places: [Option<Place>; 2], limit: u64) -> [Option<Window>; 2] {
     [Some(Place { byte: weights.byte.min(grads.byte), ..weights }.window(limit, stride, 2)); 2]
 }
 
-/// Pieces with equal keys share a site. The number stands for a variant, and is quicker to hash.
-type Key<'a> = (usize, BankBuffers<'a>, [Option<Window<'a>>; 2], Option<Window<'a>>);
+/// Pieces with equal keys share a site. The numbers are one that stands for a variant, which is
+/// quicker to hash, and the turn.
+type Key<'a> = ([usize; 2], BankBuffers<'a>, [Option<Window<'a>>; 2], Option<Window<'a>>);
 
 struct Planner<'a> {
     limit: u64,
@@ -121,11 +127,12 @@ struct Subject<'a> {
     home: &'a GpuHome,
     variant: &'a Variant,
     variant_number: usize,
+    pool: Option<PoolEntry>,
 }
 
 impl<'a> Planner<'a> {
     /// Adds the longest piece that starts at `start`, and returns its end.
-    fn add_piece(&mut self, subject: &Subject<'a>, start: u64) -> u64 {
+    fn add_piece(&mut self, subject: &Subject<'a>, start: u64, turn: usize) -> u64 {
         let Subject { home, variant, .. } = *subject;
         let (mut offsets, mut left) = (PerArray::default(), subject.elements - start);
         let mut owned = PerArray::<Option<Place>>::default();
@@ -165,14 +172,16 @@ impl<'a> Planner<'a> {
         // One binding has one type of vector.
         let aligned = (!shared || roles[0].1 == roles[1].1) && bound.into_iter().all(whole_quads);
         let mut banks = BankBuffers::default();
+        let pool_buffer = subject.pool.and_then(|_| Some((Lot::State, variant.pool_buffer()?)));
         for (buffer, (lot, index)) in banks.iter_mut().zip(variant.bank_buffers()) {
-            *buffer = home.segment(lot, start).and_then(|segment| segment.bank[index].as_ref());
+            let element = if pool_buffer == Some((lot, index)) { 0 } else { start };
+            *buffer = home.segment(lot, element).and_then(|segment| segment.bank[index].as_ref());
         }
 
         let sites = &mut self.plan.sites;
         let site = *self
             .sites
-            .entry((subject.variant_number, banks, windows, mask))
+            .entry(([subject.variant_number, turn], banks, windows, mask))
             .or_insert_with(|| {
                 sites.push(Site {
                     variant: Variant { shared, ..*variant },
@@ -180,10 +189,13 @@ impl<'a> Planner<'a> {
                     windows,
                     mask,
                     elements: 0,
+                    turn,
                 });
                 sites.len() - 1
             });
         sites[site].variant.aligned &= aligned;
+        sites[site].variant.quads_in_rows &=
+            subject.pool.is_none_or(|pool| pool.columns.is_multiple_of(4));
         sites[site].elements += len;
         self.plan.pieces.push(Piece {
             tensor: subject.position,
@@ -192,6 +204,7 @@ impl<'a> Planner<'a> {
             site,
             offsets,
             mask_offset,
+            pool: subject.pool,
         });
         start + len
     }
@@ -217,10 +230,12 @@ pub(super) fn make_plan<'a>(gpu: &Gpu, run: &'a Run<GpuHome>, parts: &'a Parts) 
             home: &record.home,
             variant,
             variant_number,
+            pool: variant.config.pools.then(|| Some(Placed::of(run, position)?.entry)).flatten(),
         };
-        let mut start = 0;
+        let (mut start, mut turn) = (0, 0);
         while start < subject.elements {
-            start = planner.add_piece(&subject, start);
+            start = planner.add_piece(&subject, start, turn);
+            turn += usize::from(subject.pool.is_some());
         }
     }
     planner.plan

@@ -8,12 +8,13 @@ use super::device::Gpu;
 use super::parts::{Parts, parts_in_swap};
 use super::pipelines::{Access, CONTROL, dispatch};
 use super::plan::{Site, make_plan};
+use super::pool::Folds;
 use super::range::BufferRange;
 use super::settings::{GROUPS_OFFSET, settings_table};
 use super::shader::{CONTROL_THREADS, Shader};
 use super::store::GpuHome;
 use super::table::plan_table;
-use super::variant::Pass;
+use super::variant::{Pass, Variant};
 use crate::error::Result;
 use crate::model::description::Description;
 use crate::optimizer::run::{Run, Swap};
@@ -39,6 +40,8 @@ struct Launches {
     partials: wgpu::Buffer,
     partial_count: u32,
     measures: Vec<Launch>,
+    sums: Vec<Launch>,
+    surveys: Vec<Launch>,
     updates: Vec<Launch>,
     /// Kept for the next program: gradients that move mostly stay in the same buffers.
     data: FxHashMap<(Vec<Access>, Vec<BufferRange>), wgpu::BindGroup>,
@@ -60,6 +63,16 @@ impl Launches {
             };
             seats.push(batch_sites(gpu, &plan.sites, measure, &mut planned));
         }
+        for before in [Variant::sum, Variant::survey] {
+            if plan.sites.iter().any(|site| before(site.variant).is_some()) {
+                seats.push(batch_sites(
+                    gpu,
+                    &plan.sites,
+                    |site| before(site.variant),
+                    &mut planned,
+                ));
+            }
+        }
         seats.push(batch_sites(gpu, &plan.sites, |site| Some(site.variant), &mut planned));
         let table = plan_table(gpu, run, parts, &plan, &planned, &seats)?;
 
@@ -74,6 +87,8 @@ impl Launches {
             }),
             partial_count: table.partials,
             measures: Vec::new(),
+            sums: Vec::new(),
+            surveys: Vec::new(),
             updates: Vec::new(),
             data: FxHashMap::default(),
         };
@@ -85,8 +100,11 @@ impl Launches {
         let dispatches = gpu.constant("fusestep dispatches", &words)?;
 
         let mut tables = FxHashMap::default();
-        for (index, (Dispatch { variant, bindings }, entry)) in
-            planned.into_iter().zip(table.dispatches).enumerate()
+        for (index, (Dispatch { variant, bindings }, entry)) in planned
+            .into_iter()
+            .zip(table.dispatches)
+            .enumerate()
+            .filter(|(_, (_, entry))| entry.chunks > 0)
         {
             let measures = variant.pass == Pass::Measure;
             let tables = tables.entry(variant.tables()).or_insert_with_key(|accesses| {
@@ -103,7 +121,7 @@ impl Launches {
                 .enumerate()
                 .map(|(slot, range)| range.unwrap_or_else(|| shared.placeholder(slot)));
             let key = (variant.data(), ranges.collect::<Vec<_>>());
-            let known = old.and_then(|old| old.data.get(&key).cloned());
+            let known = launches.data.get(&key).or_else(|| old?.data.get(&key)).cloned();
             let data = known.unwrap_or_else(|| gpu.pipelines.bind(&key.0, &key.1));
             launches.data.insert(key, data.clone());
             let launch = Launch {
@@ -113,7 +131,12 @@ impl Launches {
                 dispatch_offset: (4 * stride * index) as u32,
                 workgroups: entry.chunks,
             };
-            if measures { &mut launches.measures } else { &mut launches.updates }.push(launch);
+            match variant.pass {
+                Pass::Measure => launches.measures.push(launch),
+                Pass::Sum => launches.sums.push(launch),
+                Pass::Survey => launches.surveys.push(launch),
+                _ => launches.updates.push(launch),
+            }
         }
         Ok(launches)
     }
@@ -143,6 +166,9 @@ pub(super) struct Program {
     decide: wgpu::ComputePipeline,
     /// One for each rule's maths.
     prepares: Vec<wgpu::ComputePipeline>,
+    folds: Folds,
+    /// One for each rule that has a factor on its rate.
+    rescales: Vec<wgpu::ComputePipeline>,
     /// Adds up each tensor's statistics.
     tally: Option<wgpu::ComputePipeline>,
 }
@@ -165,6 +191,12 @@ impl Program {
             launches: Launches::new(gpu, shared, run, parts, old.map(|old| &old.launches))?,
             tensors: tensors.len() as u32,
             decide: gpu.pipelines.get(Shader::decide(options))?,
+            folds: Folds::new(gpu, shared, run, parts)?,
+            rescales: rules
+                .iter()
+                .filter(|rule| rule.rate_factor.is_some())
+                .map(|rule| gpu.pipelines.get(Shader::Rescale(rule)))
+                .collect::<Result<_>>()?,
             prepares: rules
                 .into_iter()
                 .map(|rule| gpu.pipelines.get(Shader::Prepare(rule)))
@@ -177,12 +209,14 @@ impl Program {
     }
 
     pub fn dispatches(&self) -> usize {
-        let Launches { measures, updates, .. } = &self.launches;
-        measures.len() + 1 + self.prepares.len() + updates.len() + usize::from(self.tally.is_some())
+        let Launches { measures, sums, surveys, updates, .. } = &self.launches;
+        let chunked: usize = [measures, sums, surveys, updates].into_iter().map(Vec::len).sum();
+        let by_rule = self.prepares.len() + self.rescales.len();
+        chunked + 1 + by_rule + self.folds.dispatches() + usize::from(self.tally.is_some())
     }
 
     pub fn bytes(&self) -> u64 {
-        self.launches.table.size() + self.launches.partials.size()
+        self.launches.table.size() + self.launches.partials.size() + self.folds.bytes
     }
 
     /// The numbers of a step, in a buffer of their own.
@@ -207,7 +241,7 @@ impl Program {
         Ok(gpu.pipelines.bind(&CONTROL, &ranges))
     }
 
-    /// Measures, decides and updates.
+    /// Measures, decides, reduces and updates.
     pub fn record(&self, settings: &wgpu::BindGroup, encoder: &mut wgpu::CommandEncoder) {
         let control = |pass: &mut wgpu::ComputePass, pipeline, workgroups| {
             pass.set_pipeline(pipeline);
@@ -219,6 +253,12 @@ impl Program {
         control(pass, &self.decide, 1);
         for prepare in &self.prepares {
             control(pass, prepare, self.tensors.div_ceil(CONTROL_THREADS));
+        }
+        launch_all(pass, &self.launches.sums);
+        self.folds.record(pass);
+        launch_all(pass, &self.launches.surveys);
+        for rescale in &self.rescales {
+            control(pass, rescale, self.tensors);
         }
         launch_all(pass, &self.launches.updates);
         if let Some(tally) = &self.tally {

@@ -13,16 +13,22 @@ use crate::model::layout::Coding;
 use crate::model::options::StepOptions;
 use crate::optimizer::run::Swap;
 use crate::rules::declaration::{Declaration, MAX_ARRAYS, MAX_RUNNING, MAX_SCALARS};
+use crate::rules::pool::{FLOOR, PENALTY, SHARE};
 use crate::step::config::Formats;
 
 /// The workgroup size of the kernels that do not work in chunks.
 pub(super) const CONTROL_THREADS: u32 = 256;
+/// With fewer threads to add up a tensor's chunks, the largest would need a longer loop than
+/// lavapipe runs.
+const TALLY_THREADS: u32 = 64;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(super) enum Shader {
     Chunked(Variant),
     Decide { measured: bool, dynamic_scale: bool },
     Prepare(&'static Declaration),
+    Fold,
+    Rescale(&'static Declaration),
     Tally { threads: u32 },
     Gather,
     Convert(SignedCode),
@@ -35,20 +41,23 @@ impl Shader {
     }
 
     pub fn tally(shape: KernelShape) -> Self {
-        // With fewer threads, the largest tensor would need a longer loop than lavapipe runs.
-        Self::Tally { threads: shape.threads.max(64) }
+        Self::Tally { threads: shape.threads.max(TALLY_THREADS) }
     }
 
     pub fn entry_point(&self) -> &'static str {
         match self {
             Self::Chunked(variant) => match variant.pass {
                 Pass::Measure => "measure",
+                Pass::Sum => "sum",
+                Pass::Survey => "survey",
                 Pass::Update => "update",
                 Pass::Idle => "idle",
                 Pass::Swap(_) => "swap",
             },
             Self::Decide { .. } => "decide",
             Self::Prepare(_) => "prepare",
+            Self::Fold => "fold",
+            Self::Rescale(_) => "rescale",
             Self::Tally { .. } => "tally",
             Self::Gather => "gather",
             Self::Convert(_) => "convert",
@@ -59,6 +68,11 @@ impl Shader {
         let start =
             |threads: u32| format!("const THREADS = {threads}u;\n{}", files!("common", "guards"));
         let control = |threads| start(threads) + files!("control", "schedule", "settings");
+        let for_rule = |threads, rule: &Declaration| {
+            let own = format!("const RULE = {}u;\n", name_hash(rule.name));
+            control(threads) + &own + &rule_source(rule, [true; _])
+        };
+        let chunk_sums = files!("statistics/sums", "reduce", "statistics/chunks");
         match *self {
             Self::Chunked(variant) => chunked(&variant),
             // With nothing to add up, one thread is enough.
@@ -67,16 +81,10 @@ impl Shader {
                     + &switches([("MEASURED", measured), ("DYNAMIC_SCALE", dynamic_scale)])
                     + files!("totals", "reduce", "decide")
             }
-            Self::Prepare(rule) => {
-                let own = format!("const RULE = {}u;\n", name_hash(rule.name));
-                control(CONTROL_THREADS)
-                    + &own
-                    + &rule_source(rule, [true; _])
-                    + files!("noise", "prepare")
-            }
-            Self::Tally { threads } => {
-                control(threads) + files!("statistics/sums", "reduce", "tally")
-            }
+            Self::Prepare(rule) => for_rule(CONTROL_THREADS, rule) + files!("noise", "prepare"),
+            Self::Fold => start(CONTROL_THREADS) + &pool_places() + files!("control", "pool/fold"),
+            Self::Rescale(rule) => for_rule(TALLY_THREADS, rule) + chunk_sums + files!("rescale"),
+            Self::Tally { threads } => control(threads) + chunk_sums + files!("tally"),
             Self::Gather => start(CONTROL_THREADS) + files!("control", "gather"),
             Self::Convert(code) => {
                 start(CONTROL_THREADS)
@@ -108,6 +116,7 @@ fn chunked(variant: &Variant) -> String {
         ("CLIPS_VALUES", config.clips_values),
         ("AVERAGE", config.average),
         ("ZERO_GRADS", config.zero_grads),
+        ("SURVEYS", pass == Pass::Survey),
     ]);
     source += files!("common", "guards", "chunk");
     source += files!("formats/f32", "formats/halves", "formats/bf16", "formats/f16");
@@ -131,12 +140,30 @@ fn chunked(variant: &Variant) -> String {
         (_, None) => return source + files!("control", "noise", "weights", "upkeep", "idle"),
         (_, Some(rule)) => rule,
     };
+    source += &(pool_places() + files!("control", "noise", "weights", "upkeep"));
+    match rule.pooling.zip(variant.pool_buffer()) {
+        Some((pooling, buffer)) => {
+            let is_factored = pooling.columns.is_some();
+            source +=
+                &switches([("FACTORED", is_factored), ("QUADS_IN_ROWS", variant.quads_in_rows)]);
+            source += files!("pool/entry");
+            if pass == Pass::Sum {
+                let buffer = format!("state_buffer_{buffer}");
+                return source + &files!("pool/sum").replace("POOL_BUFFER", &buffer);
+            }
+            source += &files!("pool/estimates").replace("SLOT", &format!("state_{}", pooling.slot));
+        }
+        None => source += files!("pool/absent"),
+    }
     for slot in 0..MAX_ARRAYS {
         let format = match config.state_coding(slot) {
             Some(Coding::Float(format)) => format,
             _ => Format::F32,
         };
-        source += &codec(&format!("state_{slot}"), format);
+        source += &match config.pooled_slot() == Some(slot) {
+            true => codec("unpooled", format),
+            false => codec(&format!("state_{slot}"), format),
+        };
     }
     if state == StateFormat::Int8 {
         source += &switches([("HAS_SECOND", config.state_coding(1) == Some(Coding::Codes))]);
@@ -148,9 +175,15 @@ fn chunked(variant: &Variant) -> String {
         true => files!("statistics/sums", "reduce", "statistics/kept"),
         false => files!("statistics/dropped"),
     };
+    let entry_point = format!("fn {}(", Shader::Chunked(*variant).entry_point());
     source
         + &rule_source(rule, config.keeps)
-        + files!("control", "noise", "weights", "upkeep", "quad", "update")
+        + &files!("quad", "update").replace("fn update(", &entry_point)
+}
+
+/// Where a rule that pools has the numbers that pooling needs.
+fn pool_places() -> String {
+    format!("const SHARE = {SHARE}u; const PENALTY = {PENALTY}u; const FLOOR = {FLOOR}u;\n")
 }
 
 /// The fields of the struct called `name` in `source`, whose lines have one each.
@@ -170,7 +203,7 @@ fn rule_source(rule: &Declaration, keeps: [bool; MAX_ARRAYS]) -> String {
         list(items.chain(std::iter::repeat(zero.to_owned())).take(len))
     };
     let (arrays, running) = (rule.arrays().iter(), rule.running().iter());
-    let mut source = String::from(files!("tick", "evaluation")) + rule.shader;
+    let mut source = String::from(files!("tick", "evaluation", "norms")) + rule.shader;
     for (array, kept) in arrays.clone().zip(keeps) {
         let _ = writeln!(source, "const KEEPS_{} = {kept};", array.name.to_ascii_uppercase());
     }
@@ -201,13 +234,14 @@ fn rule_source(rule: &Declaration, keeps: [bool; MAX_ARRAYS]) -> String {
     let got = padded(&mut running.map(|scalar| scalar.name.to_owned()), MAX_RUNNING, "0.0");
     source + &format!(
         "struct Values {{ weight: vec4f, {values} }}
+fn named_options(options: array<vec4f, 2>) -> Options {{ return Options({options}); }}
 fn prepare_any_rule(options: array<vec4f, 2>, tick: Tick, running: ptr<function, vec2f>) -> vec4f {{
-    {set}let y = prepare_rule(Options({options}), tick);
+    {set}let y = prepare_rule(named_options(options), tick);
     *running = vec2f({got});
     return vec4f({packed});
 }}
 fn apply_any_rule(options: array<vec4f, 2>, scalars: vec4f, column: vec4f, grad: vec4f, x: Lanes) -> Lanes {{
-    let y = apply_rule(Options({options}), Scalars({scalars}), column, grad, Values(x.weight, {named}));
+    let y = apply_rule(named_options(options), Scalars({scalars}), column, grad, Values(x.weight, {named}));
     return Lanes(y.weight, State({unnamed}));
 }}
 "

@@ -9,10 +9,12 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use super::device::Gpu;
 use super::faults;
 use super::range::{ALIGNMENT, BufferRange};
+use super::scratch::Scratch;
 use super::variant::state_buffer;
 use crate::error::{Error, Result};
+use crate::limits;
 use crate::model::description::Description;
-use crate::model::layout::{Array, Layout, Lot, PerArray, Span};
+use crate::model::layout::{Array, Coding, Layout, Lot, PerArray, Span};
 use crate::optimizer::memory;
 use crate::optimizer::memory::Usage;
 
@@ -31,6 +33,12 @@ type Sizes = [u64; 2];
 fn buffer_of(layout: &Layout, array: Array) -> usize {
     match array {
         Array::Grads => 1,
+        // The moments of columns lie with those of the rows.
+        Array::State(slot @ 1..)
+            if layout[Array::State(slot - 1)].is_some_and(Coding::is_pooled) =>
+        {
+            buffer_of(layout, Array::State(slot - 1))
+        }
         Array::State(slot) => state_buffer(Array::STATE.map(|array| layout[array].is_some()), slot),
         _ => 0,
     }
@@ -44,6 +52,12 @@ pub(super) struct Segment {
     /// The lot's arrays.
     pub layout: Layout,
     offsets: PerArray<u32>,
+    scratch_bytes: u32,
+}
+
+/// The array that a pool's scratch memory follows.
+fn last_pooled(layout: &Layout) -> Option<Array> {
+    Array::STATE.into_iter().rfind(|&array| layout[array].is_some_and(Coding::is_pooled))
 }
 
 impl Segment {
@@ -61,12 +75,21 @@ impl Segment {
     pub fn range(&self, array: Array, elements: &Range<u64>) -> Option<BufferRange> {
         let (start, end) =
             (elements.start.max(self.elements.start), elements.end.min(self.elements.end));
-        let (buffer, offset) = (start < end).then(|| self.locate(array, start))?;
-        Some(BufferRange::new(buffer, offset, self.layout.bytes(array, end - start)))
+        let bytes = |element| self.layout.bytes(array, element - self.elements.start);
+        let size = (start < end).then(|| bytes(end) - bytes(start)).filter(|&size| size > 0)?;
+        let (buffer, offset) = self.locate(array, start);
+        Some(BufferRange::new(buffer, offset, size))
+    }
+
+    /// The byte at which the scratch memory of its pool starts.
+    pub fn scratch(&self) -> u32 {
+        let end = |array| self.locate(array, self.elements.end).1.next_multiple_of(16);
+        last_pooled(&self.layout).map_or(0, end) as u32
     }
 
     pub fn request(&self) -> Request {
-        Request { elements: self.elements.clone(), layout: self.layout }
+        let scratch_bytes = self.scratch_bytes.into();
+        Request { elements: self.elements.clone(), layout: self.layout, scratch_bytes }
     }
 }
 
@@ -74,40 +97,54 @@ impl Segment {
 pub(super) struct Request {
     pub elements: Range<u64>,
     pub layout: Layout,
+    pub scratch_bytes: u64,
 }
 
-/// Appends `elements` to a bank of `sizes`: the new sizes, and where each array starts.
-fn append(mut sizes: Sizes, layout: &Layout, elements: u64) -> (Sizes, PerArray<u32>) {
+/// Appends a segment to a bank of `sizes`: the new sizes, and where each array starts.
+fn append(mut sizes: Sizes, request: &Request) -> (Sizes, PerArray<u32>) {
+    let Request { elements, layout, scratch_bytes } = request;
     let offsets = PerArray::from_fn(|array| {
         let Some(coding) = layout[array] else { return 0 };
         let size = &mut sizes[buffer_of(layout, array)];
         // Callers bind some arrays themselves; the others only need whole quads.
         let handed_out = matches!(array, Array::Weights | Array::Grads | Array::Average);
         let start = size.next_multiple_of(if handed_out { ALIGNMENT } else { 16 });
-        *size = start + coding.bytes(elements).next_multiple_of(16);
+        *size = start + coding.bytes(elements.end - elements.start).next_multiple_of(16);
         start as u32
     });
+    if let Some(array) = last_pooled(layout) {
+        sizes[buffer_of(layout, array)] += scratch_bytes;
+    }
     (sizes, offsets)
 }
 
 /// The segments that one lot of a tensor needs. All lots are cut alike, so that the ranges of the
-/// average can take the place of those of the weights.
+/// average can take the place of those of the weights. A pool is in the first segment.
 pub(super) fn requests(
     gpu: &Gpu,
     description: &Description,
     position: usize,
     lot: Lot,
-) -> impl Iterator<Item = Request> + use<> {
+) -> Result<impl Iterator<Item = Request> + use<>> {
     let tensor = &description.tensors[position];
-    let layouts = Lot::ALL.map(|lot| description.layout(tensor).owned(lot, tensor.storage));
-    let fits = |len| {
-        layouts
-            .iter()
-            .flat_map(|layout| append([0; 2], layout, len).0)
-            .all(|size| size <= gpu.binding_limit())
+    let all = description.layout(tensor);
+    let layouts = Lot::ALL.map(|lot| all.owned(lot, tensor.storage).unpooled());
+    let sizes = |layout, len, scratch_bytes| {
+        append([0; 2], &Request { elements: 0..len, layout, scratch_bytes }).0
     };
-    let (layout, total) = (layouts[lot as usize], tensor.elements());
-    let longest = match fits(total) {
+    let fits = |len| {
+        layouts.iter().flat_map(|&of| sizes(of, len, 0)).all(|size| size <= gpu.binding_limit())
+    };
+    let (layout, total) = (all.owned(lot, tensor.storage), tensor.elements());
+    let pool = description.group_of(tensor).rule.pool(&tensor.shape).filter(|_| lot == Lot::State);
+    let scratch_bytes = pool.map_or(0, |pool| Scratch::of(pool).bytes());
+    if let Some(array) = last_pooled(&layout) {
+        let bytes = sizes(layout, total, scratch_bytes)[buffer_of(&layout, array)];
+        limits::check(bytes, gpu.binding_limit(), || {
+            format!("the pooled moments of tensor {:?}, {bytes} bytes in one binding,", tensor.name)
+        })?;
+    }
+    let longest = match fits(total) || layouts[lot as usize].codings().next().is_none() {
         true => total.max(1),
         // The largest number of units that fits, found bit by bit.
         false => (0..u32::BITS)
@@ -116,9 +153,10 @@ pub(super) fn requests(
             .fold(0, |len, more| if fits(len + more) { len + more } else { len }),
     };
     let end = if layout.codings().next().is_some() { total } else { 0 };
-    (0..end)
-        .step_by(longest as usize)
-        .map(move |start| Request { elements: start..end.min(start + longest), layout })
+    Ok((0..end).step_by(longest as usize).map(move |start| {
+        let layout = if start == 0 { layout } else { layout.unpooled() };
+        Request { elements: start..end.min(start + longest), layout, scratch_bytes }
+    }))
 }
 
 /// Where a tensor's arrays are.
@@ -203,8 +241,8 @@ impl Store {
             None => (vec![[0; 2]], [0; 2]),
         };
         let mut places = Vec::with_capacity(requests.len());
-        for Request { elements, layout } in &requests {
-            let add = |sizes| append(sizes, layout, elements.end - elements.start);
+        for request in &requests {
+            let add = |sizes| append(sizes, request);
             if add(used[used.len() - 1]).0.into_iter().zip(room).any(|(size, room)| size > room) {
                 used.push([0; 2]);
                 room = [limit; 2];
@@ -242,11 +280,12 @@ impl Store {
         if let Some(bank) = banks[last].as_ref().filter(|_| has_spare) {
             shelf.open = (Arc::downgrade(bank), used[last]);
         }
-        let segment = |(Request { elements, layout }, (bank, offsets)): (_, (usize, _))| Segment {
-            elements,
+        let segment = |(request, (bank, offsets)): (Request, (usize, _))| Segment {
+            elements: request.elements,
             bank: banks[bank].clone().expect("a bank with a segment exists"),
-            layout,
+            layout: request.layout,
             offsets,
+            scratch_bytes: request.scratch_bytes as u32,
         };
         Ok(requests.into_iter().zip(places).map(segment).collect())
     }
@@ -272,9 +311,9 @@ impl Store {
         segments: impl Iterator<Item = &'a Segment>,
     ) -> FxHashSet<*const Bank> {
         let mut used = FxHashMap::<_, Sizes>::default();
-        for Segment { elements, bank, layout, .. } in segments {
-            let sizes = used.entry(Arc::as_ptr(bank)).or_default();
-            *sizes = append(*sizes, layout, elements.end - elements.start).0;
+        for segment in segments {
+            let sizes = used.entry(Arc::as_ptr(&segment.bank)).or_default();
+            *sizes = append(*sizes, &segment.request()).0;
         }
         let usage = |bank: &Arc<Bank>| {
             let used = used.get(&Arc::as_ptr(bank)).map_or(0, |used| used.iter().sum());

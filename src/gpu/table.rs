@@ -7,6 +7,7 @@ use super::batch::{Dispatch, Seat};
 use super::device::Gpu;
 use super::parts::Parts;
 use super::plan::{Piece, Plan};
+use super::pool::PoolEntry;
 use super::store::GpuHome;
 use super::variant::{Pass, Variant};
 use crate::error::Result;
@@ -24,6 +25,9 @@ pub(super) struct TensorEntry {
     pub lr_scale: f32,
     pub first_sum: u32,
     pub sums: u32,
+    pub first_survey: u32,
+    pub surveys: u32,
+    pub inverse_root: f32,
 }
 
 /// A piece's entry in one pass. Twin: `shaders/chunk.wgsl`.
@@ -57,7 +61,7 @@ pub(super) struct DispatchEntry {
 }
 
 /// The plan: each tensor's entry, the column rates, the pieces, each chunk's piece, and room for
-/// the sums of each chunk that keeps statistics.
+/// the sums of each chunk that keeps statistics or surveys.
 pub(super) struct Table {
     pub words: Vec<u32>,
     /// How many chunks have gradients to measure.
@@ -76,6 +80,9 @@ fn extras(run: &Run<GpuHome>, piece: &Piece, variant: &Variant) -> Vec<u32> {
             let share = run.evaluation(piece.tensor).map_or(0.0, |of| of.share as f32);
             vec![share.to_bits(), 0, 0, 0]
         }
+        _ if variant.config.pools => {
+            bytemuck::pod_collect_to_vec(&[piece.pool.unwrap_or(PoolEntry::zeroed())])
+        }
         _ => Vec::new(),
     }
 }
@@ -93,12 +100,9 @@ pub(super) fn plan_table(
         plan.pieces.iter().filter_map(|piece| {
             let seat = seats[piece.site]?;
             let variant = &planned[seat.dispatch].variant;
-            Some((
-                piece,
-                seat,
-                variant,
-                piece.len.div_ceil(variant.shape.chunk_elements()) as usize,
-            ))
+            let count = piece.len.div_ceil(variant.shape.chunk_elements()) as usize;
+            (variant.pass != Pass::Sum || piece.pool.is_some())
+                .then_some((piece, seat, variant, count))
         })
     });
     let (mut chunks, mut piece_words, mut sums) = (vec![0; planned.len()], 0, 0);
@@ -132,6 +136,7 @@ pub(super) fn plan_table(
             has_grads: part.is_some_and(|variant| variant.pass == Pass::Update).into(),
             name_hash: record.name_hash,
             lr_scale: record.settings.lr_scale,
+            inverse_root: (tensor.elements().max(1) as f64).sqrt().recip() as f32,
             ..TensorEntry::zeroed()
         };
     let mut tensors: Vec<_> = run.tensors().zip(parts).map(tensor_entry).collect();
@@ -174,8 +179,14 @@ pub(super) fn plan_table(
         if variant.pass == Pass::Measure {
             partials += count as u32;
         } else if variant.config.statistics {
-            let tensor = &mut tensors[piece.tensor];
-            (tensor.first_sum, tensor.sums) = (next_sum - tensor.sums, tensor.sums + count as u32);
+            let TensorEntry { first_sum, sums, first_survey, surveys, .. } =
+                &mut tensors[piece.tensor];
+            let (first, len) = if variant.pass == Pass::Survey {
+                (first_survey, surveys)
+            } else {
+                (first_sum, sums)
+            };
+            (*first, *len) = (next_sum - *len, *len + count as u32);
             next_sum += count as u32;
         }
     }

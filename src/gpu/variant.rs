@@ -11,6 +11,10 @@ use crate::step::config::{Config, Formats};
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(super) enum Pass {
     Measure,
+    /// Adds up the squared gradients of rows and columns, for the tensors that have a pool.
+    Sum,
+    /// An update that stores nothing, and leaves the sums for the factor on the tensor's rate.
+    Survey,
     Update,
     /// Moves the average and zeroes the gradients of tensors that the rule does not update.
     Idle,
@@ -28,6 +32,8 @@ pub(super) struct Variant {
     pub shape: KernelShape,
     /// Whether every quad of the [`roles`](Self::roles) can be accessed as one vector.
     pub aligned: bool,
+    /// Whether no quad of a tensor with a pool spans two rows.
+    pub quads_in_rows: bool,
     /// Whether gradients are reached through the weights' binding, which may not overlap another.
     pub shared: bool,
     /// How many bindings there are for each of the [`roles`](Self::roles).
@@ -44,6 +50,7 @@ impl Variant {
             row_len: 1,
             shape,
             aligned: true,
+            quads_in_rows: true,
             shared: false,
             slots: [0; 2],
         }
@@ -70,6 +77,29 @@ impl Variant {
             aligned: self.aligned,
             ..dense
         }
+    }
+
+    /// The pass that must come before this update, if its rule pools.
+    pub fn sum(self) -> Option<Self> {
+        let (config, shape) = (Config { statistics: false, ..self.config }, self.shape.longer(32));
+        self.config.pools.then_some(Self {
+            pass: Pass::Sum,
+            config,
+            shape,
+            quads_in_rows: true,
+            ..self
+        })
+    }
+
+    /// The same if its rule has a factor on the rate.
+    pub fn survey(self) -> Option<Self> {
+        let config = Config { statistics: true, ..self.config };
+        config.rule?.rate_factor.map(|_| Self { pass: Pass::Survey, config, ..self })
+    }
+
+    /// Which of the [`bank_buffers`](Self::bank_buffers) holds pools.
+    pub fn pool_buffer(&self) -> Option<usize> {
+        Some(state_buffer(self.config.keeps, self.config.pooled_slot()?))
     }
 
     /// For a tensor that the rule does not update.
@@ -107,8 +137,8 @@ impl Variant {
     pub fn uses(&self, array: Array) -> bool {
         let Self { pass, config, .. } = self;
         match array {
-            Array::Weights => matches!(pass, Pass::Update | Pass::Swap(_)) || config.average,
-            Array::Grads => matches!(pass, Pass::Measure | Pass::Update) || config.zero_grads,
+            Array::Weights => !matches!(pass, Pass::Measure | Pass::Idle) || config.average,
+            Array::Grads => !matches!(pass, Pass::Idle | Pass::Swap(_)) || config.zero_grads,
             Array::State(slot) => config.keeps[slot],
             Array::Scales => config.formats.state == StateFormat::Int8,
             Array::Master => config.formats.master,

@@ -18,9 +18,9 @@ pub(crate) fn decode_state<'a>(
     bytes: &PerArray<&'a [u8]>,
     len: usize,
 ) -> StateValues<'a> {
-    let mut values = Array::STATE.map(|array| match layout[array] {
-        Some(Coding::Float(format)) => format.decoded(bytes[array]),
-        _ => Cow::default(),
+    let mut values = Array::STATE.map(|array| match layout[array].and_then(Coding::format) {
+        Some(format) => format.decoded(bytes[array]),
+        None => Cow::default(),
     });
     if layout[Array::Scales].is_some() {
         let [first, second, _] = Array::STATE
@@ -42,10 +42,11 @@ pub(crate) fn encode_state<'a>(
     code: SignedCode,
     values: [&'a [f32]; MAX_ARRAYS],
 ) -> PerArray<Cow<'a, [u8]>> {
-    let mut bytes = PerArray::from_fn(|array| match (array, layout[array]) {
-        (Array::State(slot), Some(Coding::Float(format))) => format.encode(values[slot]),
-        _ => Cow::default(),
-    });
+    let mut bytes =
+        PerArray::from_fn(|array| match (array, layout[array].and_then(Coding::format)) {
+            (Array::State(slot), Some(format)) => format.encode(values[slot]),
+            _ => Cow::default(),
+        });
     if layout[Array::Scales].is_some() {
         let [first, second] = [0, 1].map(|slot| {
             let values =

@@ -11,6 +11,7 @@ use super::tensor::{Tensor, TensorId, hash_name};
 use crate::error::{Error, Result};
 use crate::formats::int8::BLOCK;
 use crate::limits;
+use crate::rules::pool::PENALTY;
 
 /// Groups, tensors and step options. It is checked when an optimizer is made from it.
 #[derive(Clone, Debug, PartialEq)]
@@ -135,14 +136,25 @@ impl Description {
         self.tensors.iter().fold(0, |sum, tensor| sum.saturating_add(tensor.elements()))
     }
 
-    /// The bytes in each array of a tensor that has that many elements in `group`.
-    pub fn array_bytes(&self, group: GroupId, elements: u32) -> Result<ArrayBytes> {
-        let layout = Layout::new(self.group(group)?, &self.options);
+    /// The bytes of that many elements in each array of a tensor. Moments that rows or columns
+    /// share do not count.
+    pub fn array_bytes(&self, id: TensorId, elements: u32) -> Result<ArrayBytes> {
+        let tensor = self.tensor(id)?;
+        let rule = self.group(tensor.group)?.rule;
+        let layout = self.layout(tensor).unpooled();
         let updated =
             layout.codings().filter(|(array, _)| ![Array::Grads, Array::Stash].contains(array));
+        let surveyed = updated.clone().filter(|&(array, _)| array != Array::Average).count();
+        let has_penalty = rule.spec().options[PENALTY] != 0.0;
+        let passes = [
+            self.options.measures().then_some(0),
+            rule.pool(&tensor.shape).map(|_| has_penalty.into()),
+            rule.needs_whole_tensors().then_some(surveyed),
+        ];
         Ok(ArrayBytes {
             grads: layout.bytes(Array::Grads, elements.into()),
             updated: updated.map(|(_, coding)| coding.bytes(elements.into())).collect(),
+            early_reads: passes.into_iter().flatten().collect(),
         })
     }
 
@@ -161,7 +173,7 @@ impl Description {
     }
 
     pub(crate) fn layout(&self, tensor: &Tensor) -> Layout {
-        Layout::new(self.group_of(tensor), &self.options)
+        Layout::of_tensor(self.group_of(tensor), &self.options, &tensor.shape)
     }
 
     /// The coding of an array that the tensor is known to have.
@@ -245,7 +257,13 @@ impl Description {
 
     /// Checks that the tensor's rows can be told apart in its state.
     pub(crate) fn check_rows(&self, tensor: &Tensor) -> Result<()> {
-        let row_len = tensor.row_len();
+        let (row_len, rule) = (tensor.row_len(), &self.group_of(tensor).rule);
+        if !rule.supports_rows() {
+            return Err(tensor.invalid(format!(
+                "{} takes means over all rows, so it cannot mask or resize them; use Adam with `row_moments`",
+                rule.name()
+            )));
+        }
         if self.layout(tensor)[Array::Scales].is_some() && !row_len.is_multiple_of(BLOCK as u64) {
             return Err(tensor.invalid(format!(
                 "int8 state has blocks of {BLOCK}, which would span its rows of {row_len}; use bf16 state to mask or resize it"

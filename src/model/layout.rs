@@ -139,6 +139,9 @@ pub(crate) enum Coding {
     /// A byte an element, padded with zeros to whole blocks.
     Codes,
     Scales,
+    /// That many moments of rows or columns, in f32. They all go with the tensor's first element,
+    /// so a tensor can be cut anywhere, and they stay in one piece.
+    Pooled(u32),
 }
 
 impl Coding {
@@ -164,17 +167,37 @@ impl Coding {
             Self::Float(format) => elements * format.size() as u64,
             Self::Codes => elements.next_multiple_of(block),
             Self::Scales => elements.div_ceil(block) * 4,
+            Self::Pooled(len) => elements.min(1) * 4 * u64::from(len),
         }
     }
 
-    /// The bytes of one element, which for scales is less than one.
+    /// The bytes of one element, which for scales and pooled moments is less than one.
     #[inline(always)]
     pub fn element_size(self) -> usize {
         match self {
             Self::Float(format) => format.size(),
             Self::Codes => 1,
-            Self::Scales => 0,
+            Self::Scales | Self::Pooled(_) => 0,
         }
+    }
+
+    /// The format of its values, if they are floats.
+    pub fn format(self) -> Option<Format> {
+        match self {
+            Self::Float(format) => Some(format),
+            Self::Pooled(_) => Some(Format::F32),
+            Self::Codes | Self::Scales => None,
+        }
+    }
+
+    pub fn is_pooled(self) -> bool {
+        matches!(self, Self::Pooled(_))
+    }
+
+    /// Which of the array's values go with these elements.
+    pub fn indices(self, elements: &Range<u64>) -> Range<usize> {
+        let index = |element| if self.is_pooled() { self.bytes(element) / 4 } else { element };
+        index(elements.start) as usize..index(elements.end) as usize
     }
 
     pub fn byte_range(self, elements: &Range<u64>) -> Range<u64> {
@@ -187,7 +210,7 @@ impl Coding {
             Self::Float(format) => {
                 bytemuck::pod_read_unaligned(&format.encode(&[value as f32; 2])[..4])
             }
-            Self::Codes | Self::Scales => 0,
+            Self::Codes | Self::Scales | Self::Pooled(_) => 0,
         }
     }
 }
@@ -196,6 +219,7 @@ impl Coding {
 pub(crate) type Layout = PerArray<Option<Coding>>;
 
 impl Layout {
+    /// For a tensor without a pool.
     pub fn new(group: &Group, options: &StepOptions) -> Self {
         let (precision, wide) = (group.precision, Coding::Float(Format::F32));
         let state =
@@ -208,6 +232,21 @@ impl Layout {
             Array::Master => precision.has_master().then_some(wide),
             Array::Average => options.ema_decay.map(|_| wide),
         })
+    }
+
+    pub fn of_tensor(group: &Group, options: &StepOptions, shape: &[usize]) -> Self {
+        let mut layout = Self::new(group, options);
+        if let Some((pooling, pool)) = group.rule.pooling().zip(group.rule.pool(shape)) {
+            let [rows, columns] = pool.moments().map(|len| Coding::Pooled(len as u32));
+            layout[Array::State(pooling.slot)] = Some(rows);
+            layout[Array::State(pooling.slot + 1)] = pool.is_factored.then_some(columns);
+        }
+        layout
+    }
+
+    /// The arrays that every part of the tensor has.
+    pub fn unpooled(&self) -> Self {
+        Self::from_fn(|array| self[array].filter(|coding| !coding.is_pooled()))
     }
 
     /// The arrays of `lot` that the optimizer allocates.
@@ -268,4 +307,7 @@ pub struct ArrayBytes {
     pub grads: u64,
     /// The weights, then each array of state, master weights and average. It reads and writes them.
     pub updated: Vec<u64>,
+    /// For each pass that only reads before the update, how many of `updated` it reads besides the
+    /// gradients.
+    pub early_reads: Vec<usize>,
 }

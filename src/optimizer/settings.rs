@@ -26,7 +26,8 @@ impl<B: Backend> Optimizer<B> {
             return Ok(());
         }
         description.check_group(id, &new)?;
-        if (new.rule.name(), new.rule.state_names()) != (old.rule.name(), old.rule.state_names()) {
+        let state = |rule: Rule| (rule.name(), rule.state_names(), rule.pooling());
+        if state(new.rule) != state(old.rule) {
             let problem = format!(
                 "cannot change from {} to {} here, since that would cost state; use `replace_group`",
                 old.rule.state_label(),

@@ -119,8 +119,8 @@ impl<B: Backend> Optimizer<B> {
     /// its weights and gradients must stay.
     ///
     /// With the same maths, as between `Adam` and `AdamW` or when `amsgrad` is switched, the arrays
-    /// that both rules keep carry over, rounded to nearest in a new format. Where none does, the
-    /// group's tensors start afresh, from a step count of zero. Weights, averages and the schedule
+    /// that both rules keep carry over, rounded to nearest in a new format. Where none does, or
+    /// `row_moments` is switched, the group's tensors start afresh, from a step count of zero. Weights, averages and the schedule
     /// go on in any case.
     ///
     /// On a GPU, first submit the steps that you have recorded, and ask for every owned range again
@@ -146,6 +146,7 @@ impl<B: Backend> Optimizer<B> {
         let shares_array =
             Array::STATE.into_iter().any(|array| is_in(&before, array) && is_in(&after, array));
         let continues = old.rule.declaration() == adapted.rule.declaration()
+            && old.rule.pooling() == adapted.rule.pooling()
             && (shares_array || old.rule.state_names() == adapted.rule.state_names());
         let mut lots = self.run.lots(&members);
         lots.retain(|(lot, _)| {

@@ -1,6 +1,7 @@
 use serde::{Deserialize, Serialize};
 
-use super::declaration::{Kernel, Options, Spec, StateArray, Step, Tick, Values, log_beta, padded};
+use super::declaration::{Kernel, Options, Spec, StateArray, Step, Tick, Values, log_beta};
+use super::pool::Pooling;
 use crate::check;
 use crate::check::Checked;
 use crate::formats::format::StateFormat;
@@ -30,6 +31,8 @@ pub struct Adam {
     pub weight_decay: f64,
     /// Divide by the largest second moment so far.
     pub amsgrad: bool,
+    /// Keep one second moment for each row, of the mean of its squared gradients.
+    pub row_moments: bool,
     /// Climb the gradient instead of descending it.
     pub maximize: bool,
     /// Decay the weights as [`AdamW`] does.
@@ -51,6 +54,8 @@ pub struct AdamW {
     pub weight_decay: f64,
     /// Divide by the largest second moment so far.
     pub amsgrad: bool,
+    /// Keep one second moment for each row, of the mean of its squared gradients.
+    pub row_moments: bool,
     /// Climb the gradient instead of descending it.
     pub maximize: bool,
 }
@@ -63,6 +68,7 @@ impl Default for AdamW {
             eps: 1e-8,
             weight_decay: 0.01,
             amsgrad: false,
+            row_moments: false,
             maximize: false,
         }
     }
@@ -76,8 +82,18 @@ impl Default for Adam {
 
 impl AdamW {
     fn as_adam(&self) -> Adam {
-        let Self { lr, betas, eps, weight_decay, amsgrad, maximize } = *self;
-        Adam { lr, betas, eps, weight_decay, amsgrad, maximize, decoupled_weight_decay: true }
+        let Self { lr, betas, eps, weight_decay, amsgrad, row_moments, maximize } = *self;
+        let decoupled_weight_decay = true;
+        Adam {
+            lr,
+            betas,
+            eps,
+            weight_decay,
+            amsgrad,
+            row_moments,
+            maximize,
+            decoupled_weight_decay,
+        }
     }
 }
 
@@ -112,17 +128,21 @@ impl Options for Adam {
             log_beta(beta1),
             log_beta(beta2),
         ];
-        Spec { keeps: [true, true, self.amsgrad], ..Spec::new(self.lr, self.maximize, &options) }
+        let (keeps, pools) = ([true, true, self.amsgrad], self.row_moments);
+        Spec { keeps, pools, ..Spec::new(self.lr, self.maximize, &options) }
     }
 
     fn check(&self) -> Checked {
         check::betas(self.betas)?;
         check::factor("eps", self.eps)?;
+        let conflict = "cannot be combined with `amsgrad`, whose maximum is kept for each element";
+        check::that("row_moments", !(self.row_moments && self.amsgrad), conflict)?;
         check::factor("weight_decay", self.weight_decay)
     }
 
     fn variants() -> Vec<Self> {
-        vec![Self { weight_decay: 0.1, eps: 1e-3, maximize: true, ..Self::default() }]
+        let decayed = Self { weight_decay: 0.1, eps: 1e-3, maximize: true, ..Self::default() };
+        vec![decayed, Self { row_moments: true, ..decayed }]
     }
 }
 
@@ -136,16 +156,14 @@ impl Kernel for Adam {
         StateArray::non_negative("max_exp_avg_sq").optional().narrowest(StateFormat::Bf16).in_f32(),
     ];
     const HAS_OWN_LOOPS: bool = true;
+    const POOLING: Option<Pooling> = Some(Pooling { slot: 1, rows: "exp_avg_sq", columns: None });
 
     fn prepare(options: [f64; 8], tick: Tick, _: &mut [f64; 2]) -> [f64; 4] {
-        let [_, _, _, decoupled_decay, eps, log_beta1, log_beta2, _] = options;
+        let [_, share2, _, decoupled_decay, eps, log_beta1, log_beta2, _] = options;
         // The corrections move onto the constants, off the path through the root.
         let root2 = tick.correction(log_beta2).sqrt();
-        padded(&[
-            tick.lr * root2 / tick.correction(log_beta1),
-            eps * root2,
-            tick.lr * decoupled_decay,
-        ])
+        let rate = tick.lr * root2 / tick.correction(log_beta1);
+        [rate, eps * root2, tick.lr * decoupled_decay, share2]
     }
 
     #[inline(always)]
@@ -156,7 +174,7 @@ impl Kernel for Adam {
         grad: N,
         mut x: Values<N>,
     ) -> Values<N> {
-        let ([share1, share2, coupled_decay, ..], [rate, eps, decay, _]) =
+        let ([share1, _, coupled_decay, ..], [rate, eps, decay, share2]) =
             (step.options, step.scalars);
         let [exp_avg, exp_avg_sq, max_exp_avg_sq] = &mut x.state;
         let grad = guards.within(grad.add_scaled(x.weight, coupled_decay), SQUARABLE);

@@ -4,6 +4,7 @@
 use std::hash::{Hash, Hasher};
 
 use super::evaluation::Evaluation;
+use super::pool::Pooling;
 use crate::check::Checked;
 use crate::formats::format::StateFormat;
 use crate::formats::int8::SignedCode;
@@ -23,6 +24,9 @@ pub(crate) const MAX_RUNNING: usize = 2;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Extent {
     Element,
+    /// Rules do not declare this or the next. They follow from a [`Pooling`].
+    Row,
+    Column,
     /// A running scalar, which [`Kernel::prepare`] updates. These are declared last.
     Tensor,
 }
@@ -128,13 +132,15 @@ pub(crate) struct Spec {
     pub starts: [f64; MAX_ARRAYS + MAX_RUNNING],
     /// For a rule whose evaluation weights are not the ones that train.
     pub evaluation: Option<Evaluation>,
+    /// Whether these options use [`Kernel::POOLING`].
+    pub pools: bool,
 }
 
 impl Spec {
     /// With all of the state kept, and starting at zero.
     pub fn new(lr: f64, maximize: bool, options: &[f64]) -> Self {
-        let options = padded(options);
-        Self { lr, maximize, options, keeps: [true; _], starts: [0.0; _], evaluation: None }
+        let (options, keeps, starts) = (padded(options), [true; _], [0.0; _]);
+        Self { lr, maximize, options, keeps, starts, evaluation: None, pools: false }
     }
 }
 
@@ -145,9 +151,13 @@ pub(crate) trait Kernel {
     const STATE: &[StateArray];
     /// Whether the step is the sign of its state, which rounding can flip.
     const TAKES_SIGN: bool = false;
-    /// Whether the CPU path compiles its loops once more for this rule alone. That saves a few
-    /// cycles a vector, which shows in narrow formats, and costs seconds in every build.
+    /// Whether the CPU path compiles all its loops once more for this rule alone, and not only the
+    /// one for f32. That saves a few cycles a vector, and costs seconds in every build.
     const HAS_OWN_LOOPS: bool = false;
+    /// For a rule that can share second moments among the elements of rows or columns.
+    const POOLING: Option<Pooling> = None;
+    /// For a rule whose rate depends on norms over the tensor. Its shader has it as `rate_factor`.
+    const RATE_FACTOR: Option<RateFactor> = None;
 
     /// Computes what depends only on the tensor's step, once for all its elements. This gives the
     /// fields of the shader's `Scalars`, and moves the running scalars on.
@@ -168,6 +178,10 @@ pub(crate) trait Kernel {
     ) -> Values<N>;
 }
 
+/// Takes the options, and the root mean squares of the weights and of the direction. `norms.rs`
+/// explains how those are found.
+pub(crate) type RateFactor = fn([f64; MAX_OPTIONS], f64, f64) -> f64;
+
 type Prepare = fn([f64; MAX_OPTIONS], Tick, &mut [f64; MAX_RUNNING]) -> [f64; MAX_SCALARS];
 
 /// A [`Kernel`]'s declaration, as a value.
@@ -178,6 +192,8 @@ pub(crate) struct Declaration {
     pub state: &'static [StateArray],
     pub takes_sign: bool,
     pub has_own_loops: bool,
+    pub pooling: Option<Pooling>,
+    pub rate_factor: Option<RateFactor>,
     pub prepare: Prepare,
 }
 
@@ -190,6 +206,8 @@ impl Declaration {
             state,
             takes_sign,
             has_own_loops: K::HAS_OWN_LOOPS,
+            pooling: K::POOLING,
+            rate_factor: K::RATE_FACTOR,
             prepare: K::prepare,
         }
     }

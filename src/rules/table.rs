@@ -3,8 +3,9 @@
 use serde::{Deserialize, Serialize};
 
 use super::declaration::{
-    Declaration, ForKernel, MAX_ARRAYS, MAX_RUNNING, Options, Spec, StateArray,
+    Declaration, Extent, ForKernel, MAX_ARRAYS, MAX_RUNNING, Options, Spec, StateArray,
 };
+use super::pool::{Pool, Pooling};
 use crate::check::Checked;
 use crate::formats::format::StateFormat;
 
@@ -95,6 +96,8 @@ rules! {
     "adadelta" => adadelta::Adadelta,
     "asgd" => asgd::Asgd,
     "rprop" => rprop::Rprop,
+    "adafactor" => adafactor::Adafactor,
+    "lamb" => lamb::Lamb,
     "lion" => lion::Lion,
     "schedule_free_adamw" => schedule_free::ScheduleFreeAdamW,
 }
@@ -118,23 +121,78 @@ impl Rule {
         })
     }
 
+    pub(crate) fn pooling(&self) -> Option<Pooling> {
+        self.declaration().pooling.filter(|_| self.spec().pools)
+    }
+
+    /// How a tensor of `shape` shares second moments, if it does.
+    pub(crate) fn pool(&self, shape: &[usize]) -> Option<Pool> {
+        self.pooling()?.pool(shape)
+    }
+
+    /// The [`arrays`](Self::arrays) of a tensor of `shape`, with the moments of its pool.
+    pub(crate) fn arrays_of(&self, shape: &[usize]) -> [Option<StateArray>; MAX_ARRAYS] {
+        let mut arrays = self.arrays().map(Option::<&_>::copied);
+        if let Some(Pooling { slot, rows, columns }) =
+            self.pooling().filter(|pooling| pooling.pool(shape).is_some())
+        {
+            let moments = |name, extent| StateArray::non_negative(name).one_per(extent).in_f32();
+            arrays[slot] = Some(moments(rows, Extent::Row));
+            arrays[slot + 1] = columns.map(|name| moments(name, Extent::Column));
+        }
+        arrays
+    }
+
+    /// The shape of one of the arrays of a tensor of `shape`. A pooled dimension has size 1.
+    pub(crate) fn shape_of(&self, array: &StateArray, shape: &[usize]) -> Vec<usize> {
+        let (mut shape, len) = (shape.to_vec(), shape.len());
+        match array.extent {
+            Extent::Element => {}
+            Extent::Row if self.is_factored() => shape[len - 1] = 1,
+            Extent::Row => shape[1..].fill(1),
+            Extent::Column => shape[len - 2] = 1,
+            Extent::Tensor => shape.clear(),
+        }
+        shape
+    }
+
+    fn is_factored(&self) -> bool {
+        self.pooling().is_some_and(|pooling| pooling.columns.is_some())
+    }
+
+    /// Whether an element's step depends on the whole of its tensor, through a norm. Such a rule
+    /// gives other results on a tensor that is cut into parts.
+    pub fn needs_whole_tensors(&self) -> bool {
+        self.declaration().rate_factor.is_some()
+    }
+
+    /// Whether its tensors can have their rows masked and resized.
+    pub fn supports_rows(&self) -> bool {
+        !self.is_factored()
+    }
+
     /// Where the running scalars start.
     pub(crate) fn running_starts(&self) -> [f32; MAX_RUNNING] {
         let (starts, first) = (self.spec().starts, self.declaration().arrays().len());
         std::array::from_fn(|index| starts[first + index] as f32)
     }
 
-    /// PyTorch's names for the state that these options keep, besides the step count.
+    /// PyTorch's names for the state that these options keep, besides the step count. Which of them
+    /// one tensor has may depend on its shape: see [`state_shapes`](Self::state_shapes).
     pub fn state_names(&self) -> Vec<&'static str> {
         let kept = self.arrays().into_iter().flatten().chain(self.declaration().running());
-        kept.map(|array| array.name).collect()
+        let pooled = self.pooling().map(|pooling| [Some(pooling.rows), pooling.columns]);
+        let pooled = pooled.into_iter().flatten().flatten();
+        let mut names: Vec<_> = kept.map(|array| array.name).chain(pooled).collect();
+        names.dedup();
+        names
     }
 
     /// The name and shape of each array of state that these options keep for a tensor of `shape`.
     pub fn state_shapes(&self, shape: &[usize]) -> Vec<(&'static str, Vec<usize>)> {
-        let arrays = self.arrays().into_iter().flatten().map(|array| (array.name, shape.to_vec()));
-        let running = self.declaration().running().iter().map(|scalar| (scalar.name, Vec::new()));
-        arrays.chain(running).collect()
+        let arrays = self.arrays_of(shape);
+        let all = arrays.iter().flatten().chain(self.declaration().running());
+        all.map(|array| (array.name, self.shape_of(array, shape))).collect()
     }
 
     /// Whether the weights to evaluate with are others than those that train. See
@@ -145,13 +203,17 @@ impl Rule {
 
     /// The rule's name and its arrays. Rules with equal labels can take over each other's state.
     pub(crate) fn state_label(&self) -> String {
-        format!("{} with state {:?}", self.name(), self.state_names())
+        let by_row = self.pooling().is_some() && !self.is_factored();
+        let kind = if by_row { "row moments and " } else { "" };
+        format!("{} with {kind}state {:?}", self.name(), self.state_names())
     }
 
     /// The narrowest state format that is safe with these options.
     pub(crate) fn narrowest(&self) -> StateFormat {
         let kept = self.arrays().into_iter().flatten();
-        kept.map(|array| array.narrowest).min().unwrap_or(StateFormat::Int8)
+        // 8-bit state codes the mean against a mean square of its own.
+        let limit = if self.pooling().is_some() { StateFormat::Bf16 } else { StateFormat::Int8 };
+        kept.map(|array| array.narrowest).fold(limit, Ord::min)
     }
 
     /// Whether these options can keep their state in `format`.

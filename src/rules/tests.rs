@@ -20,6 +20,8 @@ fn declared_state_fits_the_backends() {
         );
         let is_last_and_wide = |slot: usize| slot + 1 == arrays.len() && arrays[slot].stays_f32;
         assert!(rule.spec().evaluation.is_none_or(|of| is_last_and_wide(of.slot)), "{name}");
+        let last_kept = rule.arrays().iter().rposition(Option::is_some);
+        assert!(rule.pooling().is_none_or(|pooling| Some(pooling.slot) == last_kept), "{name}");
         let coded = rule
             .arrays()
             .map(|array| array.filter(|array| !array.stays_f32).map(|array| array.signed));

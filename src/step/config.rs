@@ -24,6 +24,8 @@ pub(crate) struct Config {
     pub rule: Option<&'static Declaration>,
     /// Which of the rule's arrays there are.
     pub keeps: [bool; MAX_ARRAYS],
+    /// Whether tensors that have a pool use it.
+    pub pools: bool,
     pub formats: Formats,
     pub clips_values: bool,
     pub column_rates: bool,
@@ -40,6 +42,7 @@ impl Config {
         Self {
             rule: Some(group.rule.declaration()),
             keeps: arrays.map(|array| array.is_some()),
+            pools: group.rule.pooling().is_some(),
             formats: Formats {
                 params: precision.params,
                 grads: precision.grads,
@@ -53,6 +56,11 @@ impl Config {
             zero_grads: options.zero_grads,
             statistics: options.statistics,
         }
+    }
+
+    /// The place of the array that a tensor's pool stands in for.
+    pub fn pooled_slot(&self) -> Option<usize> {
+        Some(self.rule.filter(|_| self.pools)?.pooling?.slot)
     }
 
     /// How the rule's array in `slot` is stored, if it is kept.

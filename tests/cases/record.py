@@ -246,12 +246,16 @@ def further_rule_cases() -> Iterable[tuple[str, Case]]:
         "adadelta": decayed | {"rho": 0.7, "maximize": True},
         "asgd": {"lr": 0.2, "lambd": 0.3, "alpha": 0.6, "t0": 3, "weight_decay": 0.1},
         "rprop": {"lr": 0.1, "etas": (0.4, 1.5), "step_sizes": (0.03, 0.2)},
+        "adafactor": decayed
+        | {"lr": 0.8, "eps": (0.2, 0.6), "d": 1.1, "maximize": True},
         SCHEDULE_FREE: decayed | {"warmup_steps": 3, "r": 0.5, "weight_lr_power": 1},
     }
     for rule, own in options.items():
         yield f"{rule}-defaults", Case("No option is given.", {"rule": rule}, steps=9)
         about = "The options work together, and the rate changes on the way."
         case = Case(about, {"rule": rule} | own, steps=9, rate_factors={4: 0.5})
+        if rule == "adafactor":
+            case.shapes = {"a": [3, 4], "b": [5], "c": [2, 3, 2], "d": []}
         yield f"{rule}-all-options", case
 
 

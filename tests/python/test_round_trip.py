@@ -27,6 +27,7 @@ SETTINGS = [
     ("adadelta", {"rho": 0.7, "eps": 0.01}),
     ("asgd", {"lambd": 0.5, "t0": 3}),
     ("rprop", {"etas": (0.4, 1.5), "step_sizes": (0.005, 0.05)}),
+    ("adafactor", {"beta2_decay": -0.5, "eps": (0.3, 0.8), "weight_decay": 0.1}),
 ]
 # Schedule-Free counts for whole groups, so it has tests of its own.
 SETTINGS = [(rule, options) for rule, options in SETTINGS if rule != SCHEDULE_FREE]

@@ -39,6 +39,7 @@ on_both! {
                 for bad in [-0.1, 1e300] {
                     let mut fields = fields.clone();
                     fields[key] = match value {
+                        _ if key == "beta2_decay" => (-bad).into(),
                         // A count of steps cannot be negative or huge.
                         serde_json::Value::Number(number) if number.is_f64() => bad.into(),
                         serde_json::Value::Array(_) => [0.5, bad].into(),

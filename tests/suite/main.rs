@@ -17,6 +17,7 @@ mod faults;
 mod guest;
 mod layouts;
 mod reading;
+mod reductions;
 mod replay;
 mod rows;
 mod rules;

@@ -37,6 +37,7 @@ const RULE: Adam = Adam {
     eps: 1e-15,
     weight_decay: 0.0,
     amsgrad: false,
+    row_moments: false,
     maximize: false,
     decoupled_weight_decay: false,
 };

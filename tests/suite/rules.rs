@@ -112,8 +112,8 @@ on_both! {
             for (index, rule) in Rule::variants().into_iter().enumerate() {
                 // No memory and no `eps` give the longest steps.
                 let mut fields = serde_json::to_value(rule.with_lr(lr)).unwrap();
-                for (key, value) in [("/eps", 0.0), ("/betas/1", 0.0), ("/alpha", 0.0), ("/weight_decay", lr)] {
-                    if let Some(option) = fields.pointer_mut(key).filter(|_| lr > 1.0) {
+                for (key, value) in [("/eps/0", 0.0), ("/eps", 0.0), ("/betas/1", 0.0), ("/alpha", 0.0), ("/weight_decay", lr)] {
+                    if let Some(option) = fields.pointer_mut(key).filter(|option| lr > 1.0 && !option.is_array()) {
                         *option = value.into();
                     }
                 }

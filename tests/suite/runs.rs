@@ -86,7 +86,8 @@ pub fn write_weights<B: Backend>(optimizer: &mut Optimizer<B>) {
 pub fn feed<B: Backend>(optimizer: &mut Optimizer<B>, step: u32) {
     for (id, tensor) in tensors(optimizer) {
         optimizer.write_grads(id, &grads_of(&tensor, step)).unwrap();
-        if tensor.shape.len() > 1 {
+        let rule = optimizer.description().group(tensor.group).unwrap().rule;
+        if tensor.shape.len() > 1 && rule.supports_rows() {
             optimizer.write_mask(id, Some(&mask_of(&tensor, step))).unwrap();
         }
     }

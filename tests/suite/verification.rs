@@ -25,7 +25,8 @@ fn is_exact(check: &Check) -> bool {
     state == StateFormat::F32 && (params == Format::F32 || master_weights)
 }
 
-const FIRST_DECAY: [&str; 6] = ["/betas/0", "/beta", "/momentum", "/alpha", "/rho", "/etas/0"];
+const FIRST_DECAY: [&str; 7] =
+    ["/betas/0", "/beta", "/momentum", "/alpha", "/rho", "/etas/0", "/beta2_decay"];
 
 /// The checks that mean something on the CPU.
 fn cpu_checks() -> impl Iterator<Item = Check> {

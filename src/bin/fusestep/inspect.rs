@@ -43,7 +43,8 @@ fn summarise<'a>(checkpoint: &'a Checkpoint) -> Summary<'a> {
     let row = |(tensor, saved): (&'a fusestep::Tensor, &fusestep::SavedTensor)| {
         let group = ids.partition_point(|id| *id < tensor.group);
         let weights = saved.has_weights().then_some("weights");
-        let state = groups[group].rule.state_names().into_iter().filter(|_| saved.has_state);
+        let state = groups[group].rule.state_shapes(&tensor.shape).into_iter();
+        let state = state.map(|(name, _)| name).filter(|_| saved.has_state);
         let others = [
             saved.has_master_weights().then_some("master"),
             saved.has_average().then_some("average"),

@@ -5,7 +5,7 @@ use crate::validate::verify::checks;
 
 /// Text in a shader, what replaces it, and part of the name of a check that must then fail. Trying
 /// every check would find that one too, only later.
-const FAULTS: [(&str, &str, &str); 34] = [
+const FAULTS: [(&str, &str, &str); 39] = [
     // The rules and the numbers of a step.
     ("options.eps * root2", "options.eps", "adam(eps"),
     ("max(x.max_exp_avg_sq, square)", "square", "amsgrad"),
@@ -29,6 +29,12 @@ const FAULTS: [(&str, &str, &str); 34] = [
         "gather_totals(thread, GATHERERS, THREADS - 1u)",
         "256x4",
     ),
+    // Reductions.
+    ("* tensor.inverse_root", "", "adafactor"),
+    ("dot(direction, direction)", "dot(direction.xyz, direction.xyz)", "lamb"),
+    ("(matrix + across - down)", "(matrix - down)", "adafactor"),
+    ("bitcast<f32>(state_buffer_0[at] & ~SIGN) + ", "", "small bindings"),
+    ("} else if visited {", "} else if member == 0u && end != 0u {", "row_moments"),
     // The guards.
     ("!guarded && !is_below(unguarded_size, SQUARABLE)", "false", "sgd"),
     ("return clamp(x, vec4(-limit), vec4(limit));", "return x;", "adam +huge"),
@@ -50,7 +56,7 @@ const FAULTS: [(&str, &str, &str); 34] = [
     ("id.y * grid.x + id.x", "id.x", "8x1"),
     ("+ column - job.source_start", "+ column", "resized"),
     // Statistics, swaps and changes of format.
-    ("i < tensor.sums; i += THREADS", "i + 1u < tensor.sums; i += THREADS", "statistics"),
+    ("i < count; i += THREADS", "i + 1u < count; i += THREADS", "statistics"),
     ("select(vec4(0.0), x.weight, moves)", "x.weight", "statistics"),
     (
         "narrow_weights(values, vec4(0u), false)",

@@ -25,8 +25,8 @@ pub fn variants() -> Vec<Variant> {
         Rule::variants().into_iter().flat_map(|rule| states.map(|state| (rule, state)))
     {
         let same = |&(other, format): &(Rule, _)| {
-            (other.declaration(), other.state_names(), format)
-                == (rule.declaration(), rule.state_names(), state)
+            (other.declaration(), other.state_names(), other.pooling(), format)
+                == (rule.declaration(), rule.state_names(), rule.pooling(), state)
         };
         if rule.supports(state) && !rules.iter().any(same) {
             rules.push((rule, state));
@@ -64,7 +64,8 @@ pub fn variants() -> Vec<Variant> {
         };
         let shape = KernelShape { threads: 8 << random.u32(..6), rounds: random.u32(1..=32) };
         let slots = [random.u32(1..4), if shared { 0 } else { random.u32(1..4) }];
-        Variant { aligned, shared, slots, ..Variant::update(config, random.bool(), len, shape) }
+        let update = Variant::update(config, random.bool(), len, shape);
+        Variant { aligned, shared, slots, quads_in_rows: random.bool(), ..update }
     };
     (0..rules.len().max(accesses.len())).map(variant).collect()
 }
@@ -83,13 +84,20 @@ fn every_shader_validates_and_translates_to_metal_and_hlsl() {
             _ => Swap::Back,
         };
         let swap = Variant { aligned, slots: [1; 2], ..Variant::swap(direction, config, shape) };
-        [update, measure, idle, swap].map(Shader::Chunked)
+        let reductions = update.sum().into_iter().chain(update.survey());
+        [update, measure, idle, swap].into_iter().chain(reductions).map(Shader::Chunked)
     };
     let decides = [(false, false), (true, false), (true, true)]
         .map(|(measured, dynamic_scale)| Shader::Decide { measured, dynamic_scale });
     let fixed = decides
         .into_iter()
-        .chain([Shader::Gather, Shader::Tally { threads: 64 }])
+        .chain([Shader::Gather, Shader::Fold, Shader::Tally { threads: 64 }])
+        .chain(
+            Rule::all()
+                .into_iter()
+                .filter(Rule::needs_whole_tensors)
+                .map(|rule| Shader::Rescale(rule.declaration())),
+        )
         .chain([SignedCode::Fine, SignedCode::Wide].map(Shader::Convert))
         .chain(Rule::all().into_iter().map(|rule| Shader::Prepare(rule.declaration())));
     for shader in variants().into_iter().flat_map(chunked).chain(fixed) {

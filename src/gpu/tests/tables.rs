@@ -7,6 +7,7 @@ use crate::formats::int8::SignedCode;
 use crate::gpu::control::{DeviceStatus, StepRecord, step_offset};
 use crate::gpu::convert::Conversion;
 use crate::gpu::gather::GatherJob;
+use crate::gpu::pool::{Fold, PoolEntry};
 use crate::gpu::settings::{GroupEntry, Settings};
 use crate::gpu::shader::Shader;
 use crate::gpu::table::{DispatchEntry, PieceEntry, TensorEntry};
@@ -71,7 +72,8 @@ fn the_schedule() {
 
 #[test]
 fn the_plan() {
-    let tensor = on_host!(TensorEntry: group has_grads name_hash lr_scale first_sum sums);
+    let tensor = on_host!(TensorEntry: group has_grads name_hash lr_scale first_sum sums
+        first_survey surveys inverse_root);
     assert_eq!(in_shader(prepare(), "TensorEntry"), tensor);
     let update = Shader::Chunked(variants()[0]);
     let (piece, _) = on_host!(PieceEntry: tensor start len first_chunk first_partial weights grads
@@ -89,6 +91,16 @@ fn the_plan() {
             .starts_with(&piece.into_iter().map(in_chunk).collect::<Vec<_>>())
     );
     assert_eq!(in_shader(update, "Dispatch"), on_host!(DispatchEntry: table chunks));
+}
+
+#[test]
+fn the_pools() {
+    let sum = variants().into_iter().find_map(|update| update.sum()).unwrap();
+    let pool = on_host!(PoolEntry: columns rows row_parts column_parts row_factors column_moments
+        row_sums column_sums);
+    assert_eq!(in_shader(Shader::Chunked(sum), "Pool"), pool);
+    let fold = on_host!(Fold: tensor first_workgroup lines len team source destination divides);
+    assert_eq!(in_shader(Shader::Fold, "Fold"), fold);
 }
 
 #[test]

@@ -177,17 +177,23 @@ impl Entry {
     }
 
     pub fn array(description: &Description, tensor: &Tensor, array: Array, coding: Coding) -> Self {
+        let (rule, mut shape) = (&description.group_of(tensor).rule, tensor.shape.clone());
         let kind = match array {
             Array::Weights => "weights",
             Array::Grads | Array::Stash => unreachable!("{array:?} is not saved"),
-            Array::State(slot) => description.group_of(tensor).rule.declaration().state[slot].name,
+            Array::State(slot) => {
+                let kept = rule.arrays_of(&shape)[slot].expect("it is in the tensor's layout");
+                shape = rule.shape_of(&kept, &shape);
+                kept.name
+            }
             Array::Master => "master",
             Array::Average => "average",
             Array::Scales => "scales",
         };
         let bytes = coding.bytes(tensor.elements());
         let (dtype, shape) = match coding {
-            Coding::Float(format) => (dtype_of(format), tensor.shape.clone()),
+            Coding::Float(format) => (dtype_of(format), shape),
+            Coding::Pooled(_) => (Dtype::F32, shape),
             Coding::Codes => (Dtype::U8, vec![bytes as usize]),
             Coding::Scales => (Dtype::U32, vec![(bytes / 4) as usize]),
         };

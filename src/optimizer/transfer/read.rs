@@ -177,7 +177,8 @@ impl<B: Backend> Optimizer<B> {
             let layout = description.layout(tensor).owned(Lot::State, tensor.storage);
             let mut arrays: [Vec<f32>; MAX_ARRAYS] = Default::default();
             for (array, values) in Array::STATE.into_iter().zip(&mut arrays) {
-                *values = layout[array].map_or(Ok(Vec::new()), |_| zeros(tensor))?;
+                let len = |coding: Coding| coding.indices(&(0..tensor.elements())).len();
+                *values = zeros_for(tensor, layout[array].map_or(0, len) as u64)?;
                 if let (Some(Coding::Float(format)), false) =
                     (layout[array], self.run.records[position].has_state)
                 {
@@ -199,8 +200,8 @@ impl<B: Backend> Optimizer<B> {
         }
         let mut coded = PerArray::<Vec<u8>>::default();
         let sink = |Arrival { index, span, start, bytes, ends_span }: Arrival| {
-            if let (Array::State(slot), Coding::Float(format)) =
-                (span.array, description.coding(span.tensor, span.array))
+            if let (Array::State(slot), Some(format)) =
+                (span.array, description.coding(span.tensor, span.array).format())
             {
                 let values = &mut values[index][slot][start / format.size()..];
                 return format.decode(bytes, &mut values[..bytes.len() / format.size()]);
@@ -234,11 +235,12 @@ impl<B: Backend> Optimizer<B> {
             let Counters { step, running, .. } = counters[position - first];
             let running = if has_state { running } else { rule.running_starts() };
             let arrays = rule
-                .arrays()
+                .arrays_of(&description.tensors[position].shape)
                 .into_iter()
                 .zip(values)
                 .filter_map(|(array, values)| Some((array?, values)));
-            let running = rule.declaration().running().iter().zip(running.map(|value| vec![value]));
+            let running =
+                rule.declaration().running().iter().copied().zip(running.map(|value| vec![value]));
             State {
                 step,
                 arrays: arrays
@@ -258,7 +260,7 @@ impl<B: Backend> Optimizer<B> {
     ) -> Result<()> {
         let description = self.description();
         let (indices, spans): (Vec<_>, Vec<_>) =
-            wanted.into_iter().filter(|(_, span)| !span.elements.is_empty()).unzip();
+            wanted.into_iter().filter(|(_, span)| !description.byte_range(span).is_empty()).unzip();
         let (mut at, mut done) = (0, 0);
         let sort = |bytes: &[u8]| {
             let (index, span) = (indices[at], &spans[at]);

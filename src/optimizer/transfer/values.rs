@@ -1,10 +1,12 @@
 //! What the reading and writing calls take and give, and the checks on it.
 
 use std::collections::BTreeMap;
+use std::ops::Range;
 
 use crate::error::Result;
+use crate::formats::format::Format;
 use crate::model::description::Description;
-use crate::model::layout::{Array, Coding, Span};
+use crate::model::layout::{Array, Span};
 use crate::model::tensor::{Tensor, TensorId};
 use crate::rules::declaration::{MAX_ARRAYS, StateArray};
 
@@ -13,7 +15,7 @@ use crate::rules::declaration::{MAX_ARRAYS, StateArray};
 pub struct State {
     /// The steps applied to this tensor.
     pub step: u32,
-    /// The rule's arrays, by [PyTorch's names](crate::Rule::state_names). A running scalar is an array
+    /// The rule's arrays, by [PyTorch's names](crate::Rule::state_shapes). A running scalar is an array
     /// of one value.
     pub arrays: BTreeMap<String, Vec<f32>>,
 }
@@ -90,21 +92,14 @@ pub(crate) fn check_state(
     values: [&[f32]; MAX_ARRAYS],
 ) -> Result<()> {
     let tensor = &description.tensors[span.tensor];
-    let group = description.group_of(tensor);
-    for (array, values) in group.rule.arrays().into_iter().zip(values) {
-        let Some(array) = array else { continue };
-        let high = match Coding::of_state(array, group.precision.state) {
-            Coding::Float(format) => format.max(),
-            _ => f32::MAX,
-        };
-        check_values(
-            tensor,
-            span,
-            array.name,
-            values,
-            if array.signed { -high } else { 0.0 },
-            high,
-        )?;
+    let (rule, layout) = (&description.group_of(tensor).rule, description.layout(tensor));
+    for (slot, array) in rule.arrays_of(&tensor.shape).into_iter().enumerate() {
+        let Some((array, coding)) = array.zip(layout[Array::State(slot)]) else { continue };
+        let high = coding.format().map_or(f32::MAX, Format::max);
+        let Range { start, end } = coding.indices(&span.elements);
+        let own = Span { elements: start as u64..end as u64, ..span.clone() };
+        let low = if array.signed { -high } else { 0.0 };
+        check_values(tensor, &own, array.name, values[slot], low, high)?;
     }
     Ok(())
 }

@@ -79,7 +79,8 @@ impl<B: Backend> Optimizer<B> {
         let (tensor, whole) =
             (&description.tensors[position], description.whole(position, Array::State(0)));
         let rule = description.group_of(tensor).rule;
-        let mut expected = rule.state_names();
+        let shapes = rule.state_shapes(&tensor.shape);
+        let mut expected: Vec<_> = shapes.iter().map(|&(name, _)| name).collect();
         expected.sort_unstable();
         if !state.arrays.keys().eq(&expected) {
             let given = state.arrays.keys();
@@ -87,8 +88,9 @@ impl<B: Backend> Optimizer<B> {
                 tensor.invalid(format!("its state has the arrays {expected:?}, but got {given:?}"))
             );
         }
-        let values =
-            rule.arrays().map(|array| array.map_or(&[][..], |array| &state.arrays[array.name]));
+        let values = rule
+            .arrays_of(&tensor.shape)
+            .map(|array| array.map_or(&[][..], |array| &state.arrays[array.name]));
         check_state(description, &whole, values)?;
         let mut counters = Counters { step: state.step, ..Counters::default() };
         for (value, scalar) in counters.running.iter_mut().zip(rule.declaration().running()) {
@@ -96,11 +98,15 @@ impl<B: Backend> Optimizer<B> {
             *value = state.arrays[scalar.name][0];
         }
 
+        let layout = description.layout(tensor);
         self.backend.provide_state(&mut self.run, [position].into_iter())?;
         self.backend.write_counters(&mut self.run, position, &[counters])?;
         for span in whole.pieces() {
-            let part = |values| <[f32]>::get(values, span.indices()).unwrap_or_default();
-            self.write_state_span(&span, values.map(part))?;
+            let part = |slot| match layout[Array::State(slot)] {
+                Some(coding) => &values[slot][coding.indices(&span.elements)],
+                None => &[],
+            };
+            self.write_state_span(&span, std::array::from_fn(part))?;
         }
         Ok(())
     }

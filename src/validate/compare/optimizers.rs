@@ -4,6 +4,7 @@ use super::comparison::{Comparison, Difference};
 use super::tolerance::{Allowance, Pair};
 use crate::cpu::backend::CpuOptimizer;
 use crate::error::Result;
+use crate::model::description::Description;
 use crate::model::layout::Array;
 use crate::model::tensor::{Tensor, TensorId};
 use crate::optimizer::blocking::block_on;
@@ -46,9 +47,11 @@ pub async fn compare_async<B: Backend>(
         return Err(extra.invalid("only the reference has it"));
     }
     for (id, tensor) in description.tensors() {
-        let state_names = description.group_of(tensor).rule.state_names();
+        let state = |of: &Description, tensor: &Tensor| {
+            of.group_of(tensor).rule.state_shapes(&tensor.shape)
+        };
         let alike = |twin: &Tensor| {
-            twin.shape == tensor.shape && theirs.group_of(twin).rule.state_names() == state_names
+            twin.shape == tensor.shape && state(theirs, twin) == state(description, tensor)
         };
         if !theirs.tensor(id).is_ok_and(alike) {
             return Err(tensor.invalid("the reference has no tensor of this name, shape and state"));
@@ -132,9 +135,9 @@ impl Arrays {
         let averaged = if description.options.ema_decay.is_some() { ids } else { &[] };
         let mut averages = optimizer.read_average_async(averaged).await?.into_iter();
         let gather = |((&id, mut state), weights): ((&TensorId, State), _)| {
-            let rule = description.group_of(description.tensor(id)?).rule;
+            let tensor = description.tensor(id)?;
             let mut values = vec![("weights", Array::Weights, weights)];
-            for (name, array) in named_state(&rule) {
+            for (name, array) in named_state(&description.group_of(tensor).rule, &tensor.shape) {
                 values.extend(state.arrays.remove(name).map(|state| (name, array, state)));
             }
             values.extend(averages.next().map(|average| ("average", Array::Weights, average)));
@@ -162,9 +165,9 @@ impl Arrays {
 
 /// The names of the rule's state, each with the array whose history it is judged by. A running
 /// scalar has none, which the scales stand for.
-fn named_state(rule: &Rule) -> impl Iterator<Item = (&'static str, Array)> {
+fn named_state(rule: &Rule, shape: &[usize]) -> impl Iterator<Item = (&'static str, Array)> {
     let arrays = rule
-        .arrays()
+        .arrays_of(shape)
         .into_iter()
         .zip(Array::STATE)
         .filter_map(|(declared, array)| Some((declared?.name, array)));

@@ -16,13 +16,18 @@ use crate::optimizer::run::{Record, Run, Swap};
 use crate::step::statistics::Counters;
 use crate::step::status::Status;
 
+fn indices(description: &Description, span: &Span) -> Range<usize> {
+    description.coding(span.tensor, span.array).indices(&span.elements)
+}
+
 /// Zeroed vectors for these arrays of the tensors in `description`, all or none.
 fn zeroed(
     description: &Description,
     wanted: Vec<(usize, Array)>,
 ) -> Result<Vec<(usize, Array, Vec<f64>)>> {
+    let len = |at, array| indices(description, &description.whole(at, array)).len() as u64;
     let (positions, elements): (Vec<_>, Vec<_>) =
-        wanted.iter().map(|&(at, _)| (at, description.tensors[at].elements())).unzip();
+        wanted.iter().map(|&(at, array)| (at, len(at, array))).unzip();
     let bytes = 8 * elements.iter().sum::<u64>();
     let too_large = || Error::OutOfMemory { what: description.allocation_label(&positions, bytes) };
     if !memory::could_hold(bytes) {
@@ -143,7 +148,8 @@ impl Engine for InF64 {
         for (position, array, mut values) in zeroed(new, wanted)? {
             let (tensor, old) =
                 (&new.tensors[position], &mut run.records[position].home.arrays[array]);
-            let (row_len, start) = (tensor.row_len() as usize, new.start(tensor, array) as f32);
+            let (row_len, start) =
+                (values.len() / origins.len().max(1), new.start(tensor, array) as f32);
             for (element, value) in values.iter_mut().enumerate() {
                 let origin = origins[element / row_len];
                 *value = if u64::from(origin) < old_rows {
@@ -200,11 +206,13 @@ impl Engine for InF64 {
         mut sink: impl FnMut(&[u8]) -> Result<()>,
     ) -> Result<()> {
         spans.iter().flat_map(Span::pieces).try_for_each(|span| {
-            let values = run.records[span.tensor].home.arrays[span.array][span.indices()].iter();
-            sink(
-                &format(&run.description, &span)
-                    .encode(&values.map(|&value| value as f32).collect::<Vec<_>>()),
-            )
+            let array = &run.records[span.tensor].home.arrays[span.array];
+            let values: Vec<_> =
+                array[indices(&run.description, &span)].iter().map(|&value| value as f32).collect();
+            match values.is_empty() {
+                true => Ok(()),
+                false => sink(&format(&run.description, &span).encode(&values)),
+            }
         })
     }
 
@@ -214,7 +222,7 @@ impl Engine for InF64 {
         if span.array == Array::Weights {
             home.history.restart(span, &values);
         }
-        home.arrays[span.array][span.indices()]
+        home.arrays[span.array][indices(&run.description, span)]
             .iter_mut()
             .zip(&*values)
             .for_each(|(stored, &value)| *stored = value.into());

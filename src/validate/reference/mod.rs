@@ -5,3 +5,4 @@ pub(crate) mod backend;
 mod engine;
 pub(crate) mod history;
 mod step;
+mod update;

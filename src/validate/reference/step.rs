@@ -1,84 +1,12 @@
 //! A step as the manual describes it, one element at a time.
 
 use super::backend::{InF64, Vectors};
-use crate::math::guards::Guards;
+use super::update::{Update, visible};
 use crate::math::number::HUGE;
 use crate::model::layout::{Array, PerArray};
 use crate::model::options::{DynamicScale, MAX_LOSS_SCALE, MIN_LOSS_SCALE};
-use crate::model::tensor::Tensor;
-use crate::optimizer::run::{Record, Run, TensorSettings};
-use crate::rules::declaration::{ForKernel, Kernel, Step, Tick, Values};
-use crate::rules::table::Rule;
+use crate::optimizer::run::{Record, Run};
 use crate::step::status::{CHECKED, SKIPPED, Status, UNCHECKED};
-
-/// The elements in the rows that the mask shows.
-fn visible<'a>(
-    tensor: &Tensor,
-    mask: &'a Option<Vec<u32>>,
-) -> impl Iterator<Item = usize> + use<'a> {
-    let row_len = tensor.row_len() as usize;
-    (0..tensor.elements() as usize)
-        .filter(move |element| mask.as_ref().is_none_or(|mask| mask[element / row_len] != 0))
-}
-
-/// One tensor's update.
-struct Update<'a> {
-    tensor: &'a Tensor,
-    rule: Rule,
-    settings: &'a TensorSettings,
-    home: &'a mut Vectors,
-    lr_factor: f64,
-    /// Unscales the gradients, and clips them by norm.
-    grad_factor: f64,
-    grad_limit: f64,
-    max_weight: f64,
-}
-
-impl ForKernel for Update<'_> {
-    type Output = ();
-
-    fn call<K: Kernel>(self) {
-        let Self { tensor, rule, settings, home, .. } = self;
-        let (spec, row_len) = (rule.spec(), tensor.row_len() as usize);
-        home.step = home.step.saturating_add(1);
-        let tick = Tick {
-            count: home.step.into(),
-            lr: spec.lr * self.lr_factor * f64::from(settings.lr_scale),
-        };
-        let scalars = K::prepare(spec.options, tick, &mut home.running);
-        let step = Step {
-            options: spec.options,
-            scalars,
-            keeps: rule.arrays().map(|array| array.is_some()),
-        };
-        let (arrays, mut squares) = (&mut home.arrays, [0.0; 3]);
-        for element in visible(tensor, &home.mask) {
-            let (grad, weight) = (arrays[Array::Grads][element], arrays[Array::Weights][element]);
-            if !grad.is_finite() || !weight.is_finite() {
-                continue;
-            }
-            let grad = if spec.maximize { -grad } else { grad } * self.grad_factor;
-            let column =
-                settings.column_rates.as_ref().map_or(1.0, |rates| rates[element % row_len].into());
-            let state =
-                Array::STATE.map(|array| arrays[array].get(element).copied().unwrap_or(0.0));
-            let clipped = grad.clamp(-self.grad_limit, self.grad_limit);
-            let new =
-                K::apply(&step, &mut Guards::Acting, column, clipped, Values { weight, state });
-            let new_weight = new.weight.clamp(-self.max_weight, self.max_weight);
-            arrays[Array::Weights][element] = new_weight;
-            for (array, value) in Array::STATE.into_iter().zip(new.state) {
-                if let Some(stored) = arrays[array].get_mut(element) {
-                    *stored = value;
-                }
-            }
-            for (sum, value) in squares.iter_mut().zip([grad, new_weight, new_weight - weight]) {
-                *sum += value * value;
-            }
-        }
-        home.norms = Some(squares.map(f64::sqrt));
-    }
-}
 
 /// Zero bits mark an element that has no average yet, so a true zero is kept as -0.
 fn move_average(arrays: &mut PerArray<Vec<f64>>, decay: f64) {
@@ -123,16 +51,9 @@ impl InF64 {
                 let rule = description.group_of(tensor).rule;
                 let max_weight = HUGE.min(self.given[&tensor.group].params.max().into());
                 let grad_limit = options.max_grad_value.unwrap_or(HUGE);
-                rule.for_kernel(Update {
-                    tensor,
-                    rule,
-                    settings,
-                    home,
-                    lr_factor,
-                    grad_factor: unscale * clip,
-                    grad_limit,
-                    max_weight,
-                });
+                let grad_factor = unscale * clip;
+                Update { tensor, rule, settings, lr_factor, grad_factor, grad_limit, max_weight }
+                    .run(home);
             }
             if let Some(decay) = options.ema_decay.filter(|_| !skips) {
                 move_average(&mut home.arrays, decay);

@@ -172,9 +172,9 @@ impl Case {
                     let missing = || tensor.invalid(format!("the optimizer keeps no {array:?}"));
                     let got = state.arrays.get(array).ok_or_else(missing)?;
                     let peak = history.peaks.get(&(id, array.clone())).copied().unwrap_or(0.0);
-                    let declared = self.description.group_of(tensor).rule.declaration().arrays();
+                    let declared = self.description.group_of(tensor).rule.arrays_of(&tensor.shape);
                     let is_square =
-                        declared.iter().any(|known| known.name == array && !known.signed);
+                        declared.iter().flatten().any(|known| known.name == array && !known.signed);
                     let allowed = tolerance.of_state(expected, peak, is_square);
                     outcome.check(Some(name), array, got, expected, &allowed);
                 }

@@ -157,6 +157,14 @@ impl Check {
         let odd = usize::from(!cfg!(target_family = "wasm") || self.placement == Placement::Owned);
         let row_len = if self.group.precision.state == StateFormat::Int8 { 32 } else { 10 };
         let tensors = match self.tensors {
+            // Rows and columns of several parts. With `rows`, quads also span rows and matrices.
+            Tensors::Few if self.group.rule.pooling().is_some() => vec![
+                Tensor::new("rows", [300, if self.rows { 10 } else { 12 }]),
+                Tensor::new("empty", [0]),
+                Tensor::new("long", [34, 520]),
+                Tensor::new("short", [130 + odd]),
+                Tensor::new("resting", [30 + odd, 3, if self.rows { 3 } else { 4 }]),
+            ],
             Tensors::Few => vec![
                 Tensor::new("rows", [6000 / row_len, row_len]),
                 Tensor::new("empty", [0]),

@@ -10,6 +10,7 @@ use crate::model::options::{DynamicScale, LossScale, StepOptions};
 use crate::model::precision::{Precision, Rounding};
 use crate::model::schedule::{Decay, Schedule};
 use crate::model::segments::{Restarts, Segment};
+use crate::rules::adafactor::Adafactor;
 use crate::rules::adam::AdamW;
 use crate::rules::lion::Lion;
 use crate::rules::momentum::Momentum;
@@ -148,7 +149,7 @@ fn bindings() -> Vec<Check> {
     let placed = |placement, check| Check { placement, ..check };
     let cramped = |check| Check { binding_bytes: Some(SMALL_BINDING), ..check };
     let dozens = |check| Check { tensors: Tensors::Dozens, options: clipping(), ..check };
-    let mut checks = Vec::new();
+    let (mut checks, by_row) = (Vec::new(), AdamW { row_moments: true, ..AdamW::default() });
     for precision in [F32, Precision::COMPACT] {
         let check = full(adamw(precision));
         checks.extend([Unaligned, OneBuffer, OneBufferUnaligned].map(|how| placed(how, check)));
@@ -160,6 +161,8 @@ fn bindings() -> Vec<Check> {
         placed(OneBuffer, adamw(Precision { grads: Format::Bf16, ..F32 })),
         placed(Separate, dozens(adamw(F32))),
         placed(SeparateGrads, dozens(adamw(Precision::BF16))),
+        cramped(placed(Unaligned, full(plain(Adafactor::default(), F16_MASTER)))),
+        cramped(Check { resizes: true, ..full(plain(by_row, Precision::BF16)) }),
     ]);
     checks
 }

@@ -178,7 +178,8 @@ impl Check {
                         .iter()
                         .map(|draw| 1.0 + draw)
                         .collect();
-                    optimizer.write_mask(id, Some(&visible))?;
+                    optimizer
+                        .write_mask(id, self.group.rule.supports_rows().then_some(&visible))?;
                     optimizer.set_column_rates(id, Some(&rates))?;
                 }
             }

@@ -124,7 +124,11 @@ impl<B: Subject> Trial<'_, B> {
         outcome?;
 
         *self.model.group_mut(id) = Some(new);
-        let maths = |group: Group| group.rule.name().replace("adamw", "adam");
+        let maths = |group: Group| {
+            let is_pooled =
+                group.rule.state_shapes(&[2, 2]).iter().any(|(_, shape)| shape == &[2, 1]);
+            (group.rule.name().replace("adamw", "adam"), is_pooled)
+        };
         let (before, after) = (old.rule.state_names(), new.rule.state_names());
         let continues = maths(old) == maths(new)
             && (before == after || before.iter().any(|name| after.contains(name)));
@@ -277,10 +281,13 @@ impl<B: Subject> Trial<'_, B> {
         member.grads = gather(&member.grads, &origins, row_len, 0.0);
         member.average = gather(&member.average, &origins, row_len, None);
         member.needs_mask |= member.mask.take().is_some();
-        let fresh = fresh_state(self.model.group_of(&member).rule, &[2]);
+        let rule = self.model.group_of(&member).rule;
+        let (fresh, shapes) = (fresh_state(rule, &[2]), rule.state_shapes(&member.tensor.shape));
         for (array, values) in member.state.iter_mut().flat_map(|state| &mut state.arrays) {
             // A running scalar has one value, whatever the shape.
             if let [start, _] = fresh.arrays[array][..] {
+                let (_, shape) = shapes.iter().find(|(name, _)| name == array).unwrap();
+                let row_len = shape[1..].iter().product();
                 *values = gather(values, &origins, row_len, start);
             }
         }
@@ -309,7 +316,7 @@ impl<B: Subject> Trial<'_, B> {
 fn has_whole_rows(group: Group, tensor: &Tensor) -> bool {
     let has_blocks = group.precision.state == StateFormat::Int8
         && !matches!(group.rule.state_names()[..], [] | ["ax", ..]);
-    !has_blocks || tensor.row_len().is_multiple_of(32)
+    group.rule.supports_rows() && (!has_blocks || tensor.row_len().is_multiple_of(32))
 }
 
 fn gather<T: Copy>(old: &[T], origins: &[u32], row_len: usize, fresh: T) -> Vec<T> {

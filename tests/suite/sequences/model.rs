@@ -207,12 +207,20 @@ impl Model {
     /// The bytes that the live tensors need in the optimizer's own formats.
     fn needed_bytes(&self, description: &Description) -> u64 {
         let of_member = |Member { tensor, state, .. }: &Member| {
-            let bytes = description.array_bytes(tensor.group, tensor.elements() as u32).unwrap();
+            let bytes = description
+                .array_bytes(description.find(&tensor.name).unwrap(), tensor.elements() as u32)
+                .unwrap();
             let precision = description.group(tensor.group).unwrap().precision;
             let copies =
                 u64::from(precision.master_weights) + u64::from(self.options.ema_decay.is_some());
             let kept = if state.is_some() {
-                bytes.updated.iter().sum()
+                let shapes =
+                    description.group(tensor.group).unwrap().rule.state_shapes(&tensor.shape);
+                let pooled =
+                    shapes.iter().filter(|(_, shape)| !shape.is_empty() && *shape != tensor.shape);
+                // A device keeps partial sums beside them.
+                let pooled = pooled.map(|(_, shape)| 12 * shape.iter().product::<usize>() as u64);
+                bytes.updated.iter().copied().chain(pooled).sum()
             } else {
                 bytes.updated[0] + 4 * copies * tensor.elements()
             };

@@ -3,8 +3,8 @@
 use std::ops::RangeInclusive;
 use std::path::PathBuf;
 
-use anyhow::{Context, Result, ensure};
-use fusestep::{AdamW, Momentum, Sgd, limits};
+use anyhow::{Context, Result, bail, ensure};
+use fusestep::{Adam, AdamW, Momentum, Sgd, limits};
 use fusestep::{Format, Group, KernelShape, LossScale, Precision, Rule, StateFormat, StepOptions};
 
 use super::case::{Case, Mode};
@@ -83,6 +83,9 @@ pub struct Arguments {
     #[arg(long, value_name = "N", help_heading = "Rows")]
     #[arg(value_parser = clap::value_parser!(u64).range(1..=limits::MAX_TENSOR_ELEMENTS))]
     row_len: Option<u64>,
+    /// Give Adam and AdamW one second moment for each row
+    #[arg(long, help_heading = "Rows")]
+    row_moments: bool,
     /// Mask all but this share of the rows, chosen at random
     #[arg(long, value_name = "FRACTION", requires = "row_len", help_heading = "Rows")]
     #[arg(value_parser = within(0.0..=1.0))]
@@ -138,7 +141,7 @@ impl Arguments {
             self.rule.clone()
         } else if self.all {
             Rule::all()
-        } else if self.tune {
+        } else if self.tune || self.row_moments {
             vec![AdamW::default().into()]
         } else {
             vec![Sgd::default().into(), Momentum::default().into(), AdamW::default().into()]
@@ -181,6 +184,13 @@ impl Arguments {
         };
         let mut modes = Vec::new();
         for rule in self.rules() {
+            let rule = match (rule, self.row_moments) {
+                (_, false) => rule,
+                (Rule::Adam(adam), _) => Adam { row_moments: true, ..adam }.into(),
+                (Rule::AdamW(adam), _) => AdamW { row_moments: true, ..adam }.into(),
+                _ if self.all => continue,
+                _ => bail!("--row-moments is for adam and adamw, not {}", rule.name()),
+            };
             for precision in self.precisions() {
                 let group = Group::new(rule).precision(precision);
                 let bare = Mode { group, options: StepOptions::default() };

@@ -3,8 +3,8 @@
 use std::fmt;
 
 use fusestep::verify::Check;
+use fusestep::{Adam, AdamW, Rule, StepOptions, Tensor};
 use fusestep::{CpuOptimizer, Description, Format, Group, KernelShape, LossScale, Precision};
-use fusestep::{StepOptions, Tensor};
 
 use super::workload::Workload;
 
@@ -46,10 +46,16 @@ impl Case<'_> {
 
     /// The formats and the features that are on.
     pub fn features(&self) -> String {
-        let Mode { group: Group { precision, .. }, options } = self.mode;
+        let Mode { group: Group { rule, precision }, options } = self.mode;
+        let has_row_moments = matches!(
+            rule,
+            Rule::Adam(Adam { row_moments: true, .. })
+                | Rule::AdamW(AdamW { row_moments: true, .. })
+        );
         let is_plain = precision == Precision::default();
         let parts = [
             Some(if is_plain { "f32".into() } else { precision.to_string() }),
+            has_row_moments.then(|| "row moments".into()),
             options.max_grad_norm.map(|_| "clip".into()),
             options.loss_scale.map(|_| "scale".into()),
             options.ema_decay.map(|_| "ema".into()),

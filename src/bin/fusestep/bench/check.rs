@@ -9,7 +9,7 @@ use std::ops::Range;
 
 use anyhow::{Result, bail, ensure};
 use fusestep::{Backend, Description, Format, Group, GroupId, Optimizer, Precision, Reference};
-use fusestep::{StateFormat, StepOptions, Tensor, TensorId};
+use fusestep::{Rule, StateFormat, StepOptions, Tensor, TensorId};
 use rayon::prelude::*;
 
 use super::data::{Data, Input};
@@ -88,7 +88,12 @@ fn compare<B: Backend>(optimizer: &Optimizer<B>, data: &Data) -> Result<()> {
         let mut pieces = Vec::new();
         for (&input, got) in batch.iter().zip(&outcomes) {
             let tensor = description.tensor(input.id)?;
-            pieces.extend(row_ranges(tensor).map(|rows| Piece { tensor, rows, input, got }));
+            pieces.extend(row_ranges(tensor, group(description).rule).map(|rows| Piece {
+                tensor,
+                rows,
+                input,
+                got,
+            }));
         }
         let norms = pieces.par_iter().map(|piece| piece.compare(empty.clone()));
         squares += norms.map(|norm| Ok(norm?.powi(2))).sum::<Result<f64>>()?;
@@ -103,11 +108,12 @@ fn compare<B: Backend>(optimizer: &Optimizer<B>, data: &Data) -> Result<()> {
     Ok(())
 }
 
-/// Cuts a tensor into pieces of whole rows. That is sound because no rule's update of one row
+/// Cuts a tensor into pieces of whole rows. That is sound unless the rule's update of one row
 /// depends on another row.
-fn row_ranges(tensor: &Tensor) -> impl Iterator<Item = Range<u64>> {
+fn row_ranges(tensor: &Tensor, rule: Rule) -> impl Iterator<Item = Range<u64>> {
     let rows = if tensor.elements() == 0 { 0 } else { tensor.rows() };
-    let each = PIECE_ELEMENTS.div_ceil(tensor.row_len().max(1));
+    let most = if rule.needs_whole_tensors() { tensor.elements().max(1) } else { PIECE_ELEMENTS };
+    let each = most.div_ceil(tensor.row_len().max(1));
     (0..rows).step_by(each as usize).map(move |start| start..rows.min(start + each))
 }
 
@@ -147,6 +153,9 @@ struct Piece<'a> {
 impl Piece<'_> {
     /// Where the rows lie in one of the tensor's arrays.
     fn within<T>(&self, array: &[T]) -> Range<usize> {
+        if self.rows == (0..self.tensor.rows()) {
+            return 0..array.len();
+        }
         let row_len = array.len() / self.tensor.rows() as usize;
         self.rows.start as usize * row_len..self.rows.end as usize * row_len
     }
@@ -212,7 +221,7 @@ impl Tolerance {
 
 #[cfg(test)]
 mod tests {
-    use fusestep::{CpuOptimizer, Rule};
+    use fusestep::CpuOptimizer;
 
     use super::super::case::{Case, Mode};
     use super::super::workload::Workload;

@@ -8,7 +8,7 @@ use fearless_simd::{Level, dispatch};
 use memmap2::MmapMut;
 use rayon::prelude::*;
 
-use super::{BLOCK, COPY_BYTES, Ceiling, Traffic, gb_per_s, noise};
+use super::{BLOCK, COPY_BYTES, Ceiling, Pass, Traffic, gb_per_s, noise};
 use crate::bench::timing::wall_ms;
 
 /// Up to this many elements, one thread may be done before the others are awake.
@@ -32,7 +32,7 @@ struct Kernel {
 
 pub struct Kernels {
     kernels: Vec<Kernel>,
-    passes: &'static [bool],
+    passes: Vec<Pass>,
     /// The elements that a thread takes at a time.
     job_len: usize,
     memory: MmapMut,
@@ -113,11 +113,11 @@ impl Ceiling for Kernels {
         let Kernel { tile, prefetches, threaded } = self.kernels[kernel];
         let mut jobs = jobs(&mut self.memory, &self.arrays, self.job_len);
         let total_ms = wall_ms(|| {
-            for &updates in (0..repeats).flat_map(|_| self.passes) {
+            for &Pass { arrays, updates } in (0..repeats).flat_map(|_| &self.passes) {
                 let work = |(job, runs): (&mut Job, &Vec<_>)| {
-                    let (arrays, tile) =
-                        if updates { (&mut job[..], tile) } else { (&mut job[..1], self.job_len) };
-                    dispatch!(Level::new(), _ => sweep(arrays, runs, tile, prefetches));
+                    let tile = if updates || arrays > 1 { tile } else { self.job_len };
+                    let (read, arrays) = (if updates { 1 } else { arrays }, &mut job[..arrays]);
+                    dispatch!(Level::new(), _ => sweep(arrays, read, runs, tile, prefetches));
                 };
                 for window in self.runs.chunks(jobs.len()) {
                     match threaded {
@@ -132,9 +132,15 @@ impl Ceiling for Kernels {
     }
 }
 
-/// Reads the first array, and adds what it has read so far to the others.
+/// Reads the first `read` arrays, and adds what it has read so far to the others.
 #[inline(always)]
-fn sweep(arrays: &mut [(&mut [u8], usize)], runs: &[Range<u32>], tile: usize, prefetches: bool) {
+fn sweep(
+    arrays: &mut [(&mut [u8], usize)],
+    read: usize,
+    runs: &[Range<u32>],
+    tile: usize,
+    prefetches: bool,
+) {
     let mut key = 0_u64;
     let mut ahead = if prefetches { runs.iter() } else { [].iter() };
     ahead.by_ref().take(RUNS_AHEAD).for_each(|run| prefetch(arrays, run));
@@ -146,15 +152,17 @@ fn sweep(arrays: &mut [(&mut [u8], usize)], runs: &[Range<u32>], tile: usize, pr
             if prefetches && end + ELEMENTS_AHEAD <= run_end {
                 prefetch(arrays, &((start + ELEMENTS_AHEAD) as u32..(end + ELEMENTS_AHEAD) as u32));
             }
-            let [(grads, grad_block), updated @ ..] = arrays else { return };
+            let (only_read, updated) = arrays.split_at_mut(read);
             let bytes = |block| byte_range(start..end, block);
-            let (words, rest) = grads[bytes(*grad_block)].as_chunks();
-            key = words.iter().fold(key, |key, word| key ^ u64::from_ne_bytes(*word));
-            // The ends lie on the same cache lines as the bytes between them.
-            if let [first, .., last] = rest {
-                key ^= u64::from(first ^ last);
+            for (array, block) in only_read {
+                let (words, rest) = array[bytes(*block)].as_chunks();
+                key = words.iter().fold(key, |key, word| key ^ u64::from_ne_bytes(*word));
+                // The ends lie on the same cache lines as the bytes between them.
+                if let [first, .., last] = rest {
+                    key ^= u64::from(first ^ last);
+                }
             }
-            for (array, block) in &mut *updated {
+            for (array, block) in updated {
                 let (vectors, rest) = array[bytes(*block)].as_chunks_mut();
                 vectors.iter_mut().for_each(|vector| add(key, vector));
                 if let [first, .., last] = rest {

@@ -7,7 +7,7 @@ use fusestep::{Gpu, wgpu};
 use wgpu::BufferUsages as Usage;
 use wgpu::util::DeviceExt;
 
-use super::{BLOCK, COPY_BYTES, Ceiling, Traffic, gb_per_s, noise};
+use super::{BLOCK, COPY_BYTES, Ceiling, Pass, Traffic, gb_per_s, noise};
 use crate::bench::submit::{self, bind, buffer, complete, pipeline};
 
 const SHADER: &str = include_str!("../../../../../shaders/ceiling.wgsl");
@@ -82,7 +82,11 @@ fn declarations(traffic: &Traffic, unit: u64) -> Result<String> {
             1 => (String::new(), format!("a{n}[unit.at]")),
             _ => (format!("if unit.at % {shared}u == 0u"), format!("a{n}[unit.at / {shared}u]")),
         };
-        writeln!(loads, "{owner} {{ unit.x{n} = {place}; }}")?;
+        let key = if word == "u32" { "x".into() } else { format!("dot(x, {word}(1u))") };
+        writeln!(
+            loads,
+            "if ARRAYS >= {n}u {{ {owner} {{ let x = {place}; unit.x{n} = x; if !UPDATES {{ unit.key += {key}; }} }} }}"
+        )?;
         writeln!(stores, "{owner} {{ {place} = unit.x{n} + unit.key; }}")?;
     }
     Ok(format!(
@@ -93,8 +97,8 @@ fn declarations(traffic: &Traffic, unit: u64) -> Result<String> {
             var unit: Unit;
             unit.at = at;
             let read = grads[at];
-            if UPDATES {{ {loads} }}
-            unit.key = dot(read, {grads}(1u));
+            {loads}
+            unit.key += dot(read, {grads}(1u));
             return unit;
         }}
         fn store(unit: Unit) {{ {stores} }}"
@@ -155,10 +159,11 @@ impl Kernels {
             let mut launches = Vec::new();
             // A software adapter waits for each load, so it gains nothing from overlapping them.
             let overlaps = rounds >= 4 && !gpu.is_software();
-            for updates in traffic.passes() {
+            for Pass { arrays: count, updates } in traffic.passes() {
                 let constants = format!(
                     "const THREADS = {threads}u; const ROUNDS = {rounds}u; const STRIP = {strip}u;
-                    const MASKED = {masked}; const UPDATES = {updates}; const OVERLAPS = {overlaps};"
+                    const MASKED = {masked}; const UPDATES = {updates}; const OVERLAPS = {overlaps};
+                    const ARRAYS = {count}u;"
                 );
                 let pipeline = pipeline(gpu, &[SHADER, &declarations, &constants].concat());
                 for (work, units) in &work {

@@ -8,8 +8,8 @@ pub mod gpu;
 
 use std::ops::Range;
 
-use anyhow::Result;
-use fusestep::{ArrayBytes, Description, GroupId};
+use anyhow::{Context, Result};
+use fusestep::{ArrayBytes, Description};
 
 use super::timing;
 use super::workload::Mask;
@@ -28,12 +28,19 @@ pub trait Ceiling {
     fn time(&mut self, kernel: usize, repeats: u32) -> Result<f64>;
 }
 
+/// One pass over memory.
+#[derive(Clone, Copy)]
+struct Pass {
+    /// How many arrays it reads, starting with the gradients.
+    arrays: usize,
+    /// Whether it writes all but the gradients too.
+    updates: bool,
+}
+
 /// What a step reads and writes.
 pub struct Traffic {
     /// For one [`BLOCK`].
     arrays: ArrayBytes,
-    /// Whether the gradients are read once more, before the update.
-    measures: bool,
     elements: u64,
     /// Absent if all rows are visible.
     mask: Option<Mask>,
@@ -41,9 +48,11 @@ pub struct Traffic {
 
 impl Traffic {
     pub fn new(description: &Description, mask: Option<Mask>) -> Result<Self> {
+        // A rule may pool only the moments of matrices. The largest tensor stands for all.
+        let largest = description.tensors().max_by_key(|(_, tensor)| tensor.elements());
         Ok(Self {
-            arrays: description.array_bytes(GroupId::default(), BLOCK as u32)?,
-            measures: description.options.measures(),
+            arrays: description
+                .array_bytes(largest.context("there is no tensor")?.0, BLOCK as u32)?,
             elements: description.elements(),
             mask: mask.filter(|mask| mask.flags.contains(&0)),
         })
@@ -51,9 +60,8 @@ impl Traffic {
 
     /// Bytes read plus bytes written.
     pub fn bytes_moved(&self) -> u64 {
-        let reads_of_grads = 1 + u64::from(self.measures);
-        let block =
-            reads_of_grads * self.arrays.grads + 2 * self.arrays.updated.iter().sum::<u64>();
+        let read = self.passes().into_iter().flat_map(|pass| self.block_bytes().take(pass.arrays));
+        let block = read.sum::<u64>() + self.arrays.updated.iter().sum::<u64>();
         self.visible_elements() * block / BLOCK
     }
 
@@ -71,9 +79,10 @@ impl Traffic {
         std::iter::once(self.arrays.grads).chain(self.arrays.updated.iter().copied())
     }
 
-    /// For each pass over memory, whether it updates or only reads the gradients.
-    fn passes(&self) -> &'static [bool] {
-        if self.measures { &[false, true] } else { &[true] }
+    fn passes(&self) -> Vec<Pass> {
+        let ArrayBytes { updated, early_reads, .. } = &self.arrays;
+        let early = early_reads.iter().map(|others| Pass { arrays: 1 + others, updates: false });
+        early.chain([Pass { arrays: 1 + updated.len(), updates: true }]).collect()
     }
 
     /// How many elements to allocate: a multiple of `unit`, at most about `limit`.
