@@ -35,12 +35,20 @@ fn load_quad(chunk: Chunk, quad: Quad) -> Words {
     );
 }
 
-fn column_rates(chunk: Chunk, quad: Quad) -> vec4f {
-    if !COLUMN_RATES || SURVEYS {
-        return vec4(1.0);
+// With guards, lanes that are not `usable` become zero.
+fn scale_grads(numbers: Numbers, bits: vec4u, usable: vec4<bool>) -> vec4f {
+    var grad = bitcast<vec4f>(bits);
+    if guarded {
+        grad = shift_down(bitcast<vec4f>(select(vec4(0u), bits, usable)), numbers.grad_shift);
     }
-    let at = chunk.column_rates + elements(chunk, quad) % ROW_LEN;
-    return bitcast<vec4f>(vec4(plan_word(at.x), plan_word(at.y), plan_word(at.z), plan_word(at.w)));
+    return within(grad * numbers.step.grad_scale, HUGE);
+}
+
+fn clip_values(numbers: Numbers, grad: vec4f) -> vec4f {
+    if CLIPS_VALUES {
+        return clamp(grad, vec4(-numbers.grad_limit), vec4(numbers.grad_limit));
+    }
+    return grad;
 }
 
 // Without guards, all four lanes must be visible. With them, lanes that must not change get their
@@ -50,20 +58,16 @@ fn step_quad(chunk: Chunk, quad: Quad, numbers: Numbers, stored: Words) -> Outco
     let step = numbers.step;
     let old = Lanes(bitcast<vec4f>(full_weights(stored.weights, stored.master)), widen_state(chunk, quad, stored));
     let grad_bits = widen_grads(stored.grads);
-    var grad = bitcast<vec4f>(grad_bits);
     var moves = vec4(true);
     var non_finite = 0u;
     if guarded {
         let visible = visible_lanes(chunk, quad);
         non_finite = count_lanes(visible & !is_finite(grad_bits));
         moves = visible & is_finite(grad_bits) & is_finite(widen_weights(stored.weights));
-        grad = shift_down(bitcast<vec4f>(select(vec4(0u), grad_bits, moves)), numbers.grad_shift);
     }
-    grad = within(grad * step.grad_scale, HUGE);
-    let grad_squares = dot(grad, grad);
-    if CLIPS_VALUES {
-        grad = clamp(grad, vec4(-numbers.grad_limit), vec4(numbers.grad_limit));
-    }
+    let scaled_grad = scale_grads(numbers, grad_bits, moves);
+    let grad_squares = dot(scaled_grad, scaled_grad);
+    let grad = clip_values(numbers, scaled_grad);
 
     var scalars = select(step.scalars, vec4(1.0, 1.0, step.scalars.zw), SURVEYS);
     scalars[SHARE] = select(scalars[SHARE], 0.0, is_pooled());

@@ -82,6 +82,7 @@ pub use optimizer::transfer::values::{State, TensorIds};
 pub use optimizer::unmatched::Unmatched;
 pub use optimizer::weights_file::export::ExportOptions;
 pub use optimizer::weights_file::file::{StoredTensor, WeightsFile};
+pub use rules::iteration::AdjustLr;
 pub use rules::table::*;
 pub use step::statistics::{Norms, Statistics};
 pub use step::status::Report;
@@ -112,6 +113,10 @@ mod fine_tuning {}
 #[cfg(doctest)]
 #[doc = include_str!("../docs/integration.md")]
 mod integration {}
+
+#[cfg(doctest)]
+#[doc = include_str!("../docs/muon.md")]
+mod muon {}
 
 #[cfg(doctest)]
 #[doc = include_str!("../docs/precision.md")]

@@ -30,6 +30,8 @@ OPTIMIZERS: dict[str, Callable[..., optim.Optimizer]] = {
     "asgd": optim.ASGD,
     "rprop": optim.Rprop,
     "adafactor": optim.Adafactor,
+    # It has only one mode.
+    "muon": lambda params, fused: optim.Muon(params),
 }
 # PyTorch unscales gradients in place, so any other scale would shrink them to zero over
 # a run of steps. The scale is a tensor, and the kernels do the same work for any value.

@@ -91,6 +91,7 @@ SUITES = {
         ("adamw",), ("gpt2",), (F32.full_step(), BF16.full_step()), FULL_STEP
     ),
     "compact": Suite(("adamw",), ("gpt2",), (BF16, INT8), peer_formats=("f32", "bf16")),
+    "muon": Suite(("muon",), ("gpt2-inner", "200x64x64"), peers=(Peer("default"),)),
     "sparse": Suite(
         ("adam",),
         (f"1x{ROWS * ROW_LEN}",),

@@ -14,7 +14,7 @@ use crate::model::tensor::Tensor;
 use crate::optimizer::run::Run;
 
 /// Elements in a job. It does not depend on the thread count, so neither does the norm.
-const JOB: usize = 1 << 16;
+pub(super) const JOB: usize = 1 << 16;
 /// What starting a job costs, in elements.
 const JOB_OVERHEAD: usize = 128;
 

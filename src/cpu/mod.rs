@@ -9,6 +9,7 @@ pub(crate) mod lent;
 mod loops;
 mod measure;
 mod moves;
+mod muon;
 mod numbers;
 mod pool;
 mod prefetch;

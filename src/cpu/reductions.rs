@@ -46,12 +46,11 @@ impl<'a> Reductions<'a> {
         if rules().any(|rule| rule.pooling().is_some()) {
             found.moments = advance_pools(level, run, decision, jobs);
         }
-        if !rules().any(|rule| rule.needs_whole_tensors()) {
+        if !rules().any(|rule| rule.surveys()) {
             return found;
         }
         let tensors = || description.tensors.iter().map(|of| (of, &description.group_of(of).rule));
-        found.rate_factors =
-            tensors().map(|(_, rule)| rule.needs_whole_tensors().then_some(1.0)).collect();
+        found.rate_factors = tensors().map(|(_, rule)| rule.surveys().then_some(1.0)).collect();
         found.surveys = true;
         let mut sums = vec![Tally::default(); run.records.len()];
         for (position, tally) in pass(jobs, &found) {

@@ -8,6 +8,7 @@ use super::job::{Job, complete, each_batch, whole_tensors};
 use super::lent::Lent;
 use super::loops::Tally;
 use super::measure;
+use super::muon::matrices::Matrices;
 use super::numbers::{Numbers, prepare};
 use super::reductions::Reductions;
 use super::store::CpuHome;
@@ -68,16 +69,18 @@ fn repeated_column_rates(run: &Run<CpuHome>) -> FxHashMap<usize, Vec<f32>> {
     rates.filter_map(|(position, rates)| Some((position, repeat(rates.as_ref()?)))).collect()
 }
 
-/// Returns the tallies that are not empty, with their tensors' positions.
-fn update(
+/// `column_rates` gives those of the tensor at a position, and is empty without any. Returns the
+/// tallies that are not empty, with their tensors' positions.
+fn update<'a>(
     level: Level,
     run: &Run<CpuHome>,
     decision: &Decision,
     applied_steps: u32,
+    column_rates: impl Fn(usize) -> &'a [f32] + Sync,
     jobs: &mut [Job],
     reductions: &Reductions,
 ) -> Vec<(usize, Tally)> {
-    let (options, column_rates) = (&run.description.options, repeated_column_rates(run));
+    let options = &run.description.options;
     let tallies = each_batch(jobs, |batch| {
         let (mut scratch, mut tallies) = (Scratch::default(), Vec::new());
         // Neighbours mostly share a group and a count, and so the costly bias corrections.
@@ -85,8 +88,9 @@ fn update(
         for job in batch {
             let Some(reduced) = reductions.of(job.part.position) else { continue };
             let Record { name_hash, settings, home, .. } = &run.records[job.part.position];
-            let (counters, has_rates) =
-                (Counters { norms: None, ..home.counters }, settings.column_rates.is_some());
+            let (counters, rates) =
+                (Counters { norms: None, ..home.counters }, column_rates(job.part.position));
+            let has_rates = !rates.is_empty();
             let is_pooled = reduced.moments.is_some();
             let kind = (job.part.group, counters, settings.lr_scale, has_rates, is_pooled);
             last.take_if(|(last, _)| *last != kind);
@@ -99,7 +103,7 @@ fn update(
             numbers.noise_key =
                 noise_key(options.seed, *name_hash, counters.step.saturating_add(1));
             numbers.average_key = noise_key(!options.seed, *name_hash, applied_steps);
-            numbers.column_rates = if has_rates { &column_rates[&job.part.position] } else { &[] };
+            numbers.column_rates = rates;
             let tally = updater.update(job, reduced, &mut scratch);
             if tally != Tally::default() {
                 tallies.push((job.part.position, tally));
@@ -114,6 +118,7 @@ impl OnCpu {
     pub(super) fn step_lent(&mut self, run: &mut Run<CpuHome>, lent: Vec<Lent>) -> Result<()> {
         let mut jobs = whole_tensors(&run.description, lent)?;
         let trained = assign_parts(run, &mut jobs)?;
+        let matrices = Matrices::new(run, &jobs)?;
         self.provide_state(run, trained.iter().copied())?;
         let mut jobs = complete(jobs, run, &mut self.store);
 
@@ -129,11 +134,25 @@ impl OnCpu {
             }
             return Ok(());
         }
+        let (level, applied_steps) = (self.level, self.status.applied_steps);
+        let mut tallies = matrices.update(run, &decision, &mut jobs, |jobs, direction| {
+            update(
+                level,
+                run,
+                &decision,
+                applied_steps,
+                |_| direction,
+                jobs,
+                &Reductions::default(),
+            )
+        });
+        let rates = repeated_column_rates(run);
+        let rates = |position| rates.get(&position).map_or(&[][..], Vec::as_slice);
         let pass = |jobs: &mut [Job], reductions: &Reductions| {
-            update(self.level, run, &decision, self.status.applied_steps, jobs, reductions)
+            update(level, run, &decision, applied_steps, rates, jobs, reductions)
         };
-        let reductions = Reductions::find(self.level, run, &decision, &mut jobs, pass);
-        let tallies = pass(&mut jobs, &reductions);
+        let reductions = Reductions::find(level, run, &decision, &mut jobs, pass);
+        tallies.extend(pass(&mut jobs, &reductions));
         self.status.non_finite = saturate(tallies.iter().map(|(_, tally)| tally.non_finite).sum());
         count_step(run, &decision, &trained);
         if options.statistics {

@@ -17,6 +17,8 @@ pub(super) struct Dispatch {
     pub variant: Variant,
     /// In the order of [`Variant::bindings`]. A slot that no site takes is `None`.
     pub bindings: Vec<Option<BufferRange>>,
+    /// As in its sites, unless it measures.
+    pub iteration: Option<usize>,
 }
 
 /// Where a site is in one pass.
@@ -39,6 +41,7 @@ struct Kind<'a> {
     mask: Option<Window<'a>>,
     /// Pieces of one tensor add to the same sums, so they take turns.
     turn: usize,
+    iteration: Option<usize>,
 }
 
 struct Batch<'a> {
@@ -50,7 +53,8 @@ impl<'a> Batch<'a> {
     /// The slots to give that many windows. They take few values, and so do the pipelines.
     fn slots(&self, gpu: &Gpu, [weights, grads]: [usize; 2]) -> [u32; 2] {
         let fixed = Variant { slots: [0; 2], ..self.kind.variant }.bindings();
-        let free = gpu.storage_bindings() - TABLE_BINDINGS - fixed[0] - fixed[1];
+        let scratch = u32::from(self.kind.iteration.is_some());
+        let free = gpu.storage_bindings() - TABLE_BINDINGS - scratch - fixed[0] - fixed[1];
         match (weights as u32, grads as u32) {
             (2.., 2..) => [free / 2; 2],
             (2.., grads) => [free - grads, grads],
@@ -101,7 +105,7 @@ impl<'a> Batch<'a> {
         for (windows, slots) in self.windows.iter().zip(slots) {
             bindings.extend((0..slots as usize).map(|slot| windows.get(slot).map(Window::range)));
         }
-        Dispatch { variant, bindings }
+        Dispatch { variant, bindings, iteration: self.kind.iteration }
     }
 }
 
@@ -127,6 +131,7 @@ pub(super) fn batch_sites(
             banks: site.banks.map(|buffer| buffer.filter(|_| !measures)),
             mask: site.mask,
             turn: if variant.pass == Pass::Sum { site.turn } else { 0 },
+            iteration: site.iteration.filter(|_| !measures),
         };
         let windows =
             [site.windows[0].filter(|_| !measures), site.windows[1].filter(|_| !variant.shared)];

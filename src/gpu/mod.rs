@@ -20,6 +20,7 @@ pub(crate) mod gather;
 pub(crate) mod guest;
 pub(crate) mod missing;
 pub(crate) mod moves;
+pub(crate) mod muon;
 pub(crate) mod parts;
 pub(crate) mod pending;
 pub(crate) mod pipelines;

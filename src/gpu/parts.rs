@@ -1,6 +1,7 @@
 //! Decides each tensor's part in a step or a swap, and checks the ranges that it borrows.
 
 use super::device::Gpu;
+use super::muon::batches::check_fits;
 use super::range::{Claim, check_overlap};
 use super::store::GpuHome;
 use super::variant::Variant;
@@ -42,6 +43,9 @@ pub(super) fn parts_in_step(gpu: &Gpu, run: &Run<GpuHome>, knows_grads: bool) ->
             return Ok((idle.uses(Array::Weights) || idle.uses(Array::Grads)).then_some(idle));
         }
         record.check_unmasked(tensor)?;
+        if config.iterates() {
+            check_fits(gpu, tensor)?;
+        }
         let config = Config { column_rates: settings.column_rates.is_some(), ..config };
         Ok(Some(Variant::update(config, home.mask.is_some(), tensor.row_len() as u32, gpu.shape)))
     };

@@ -30,17 +30,22 @@ pub(super) const GATHER: [Access; 5] = [Write, Read, Read, Read, Write];
 pub(super) const FOLD: [Access; 3] = [Write, Read, Write];
 /// The job, two sources and two targets.
 pub(super) const CONVERT: [Access; 5] = [Read, Read, Read, Write, Write];
+/// The job, the matrices and the partial sums.
+pub(super) const NORMALIZE: [Access; 3] = [DynamicUniform, Write, Write];
+/// The job, both factors and the result.
+pub(super) const MULTIPLY: [Access; 4] = [DynamicUniform, Read, Read, Write];
 
 impl Variant {
     /// Its first bind group: control or the partial sums, the plan, the dispatch's place in it, and
-    /// for measuring the loss scale.
+    /// then the loss scale for measuring, or the scratch memory for a rule that iterates.
     pub(super) fn tables(&self) -> &'static [Access] {
-        match (self.pass, self.config.statistics) {
-            (Pass::Measure, _) => &[Write, Read, DynamicUniform, Uniform],
-            (_, false) => &[Write, Read, DynamicUniform],
+        let tables: &[_] = match (self.pass, self.config.statistics) {
+            (Pass::Measure, _) => return &[Write, Read, DynamicUniform, Uniform],
+            (_, false) => &[Write, Read, DynamicUniform, Write],
             // No binding may be left for each chunk's sums, so they go to the end of the plan.
-            (_, true) => &[Write, Write, DynamicUniform],
-        }
+            (_, true) => &[Write, Write, DynamicUniform, Write],
+        };
+        &tables[..3 + usize::from(self.config.iterates())]
     }
 
     /// Its second bind group, with the tensors' buffers.
@@ -147,6 +152,8 @@ impl Pipelines {
             Shader::Fold => vec![self.layout(&FOLD)],
             Shader::Gather => vec![self.layout(&GATHER)],
             Shader::Convert(_) => vec![self.layout(&CONVERT)],
+            Shader::SumSquares | Shader::Divide => vec![self.layout(&NORMALIZE)],
+            Shader::Multiply => vec![self.layout(&MULTIPLY)],
         };
         let label = Some(shader.entry_point());
         let layout = self.device.create_pipeline_layout(&wgpu::PipelineLayoutDescriptor {
@@ -179,8 +186,13 @@ impl Pipelines {
     }
 }
 
-/// Dispatches at least `workgroups`, in two dimensions where one is too short.
-pub(super) fn dispatch(pass: &mut wgpu::ComputePass, workgroups: u32) {
+/// At least `workgroups`, in two dimensions where one is too short.
+pub(super) fn grid(workgroups: u32) -> [u32; 2] {
     let height = workgroups.div_ceil(65535).max(1);
-    pass.dispatch_workgroups(workgroups.div_ceil(height), height, 1);
+    [workgroups.div_ceil(height), height]
+}
+
+pub(super) fn dispatch(pass: &mut wgpu::ComputePass, workgroups: u32) {
+    let [width, height] = grid(workgroups);
+    pass.dispatch_workgroups(width, height, 1);
 }

@@ -3,6 +3,7 @@
 use rustc_hash::FxHashMap;
 
 use super::device::Gpu;
+use super::muon::batches::Batches;
 use super::parts::Parts;
 use super::pool::{Placed, PoolEntry};
 use super::range::{ALIGNMENT, BufferRange};
@@ -39,6 +40,8 @@ pub(super) struct Site<'a> {
     /// For the variant's roles.
     pub windows: [Option<Window<'a>>; 2],
     pub mask: Option<Window<'a>>,
+    /// Under a rule that iterates, the pieces' place in [`Batches::list`].
+    pub iteration: Option<usize>,
     pub elements: u64,
     /// For pieces with a pool, how many of their tensor's pieces come before.
     pub turn: usize,
@@ -49,6 +52,7 @@ pub(super) struct Plan<'a> {
     /// In the order of tensors and elements.
     pub pieces: Vec<Piece>,
     pub sites: Vec<Site<'a>>,
+    pub batches: Batches,
 }
 
 /// The part of a buffer that is bound. Windows lie on a fixed grid, so neighbours share them.
@@ -111,8 +115,9 @@ fn windows(places: [Option<Place>; 2], limit: u64) -> [Option<Window>; 2] {
 }
 
 /// Pieces with equal keys share a site. The numbers are one that stands for a variant, which is
-/// quicker to hash, and the turn.
-type Key<'a> = ([usize; 2], BankBuffers<'a>, [Option<Window<'a>>; 2], Option<Window<'a>>);
+/// quicker to hash, the turn, and the batch of an iteration.
+type Key<'a> =
+    ([usize; 2], Option<usize>, BankBuffers<'a>, [Option<Window<'a>>; 2], Option<Window<'a>>);
 
 struct Planner<'a> {
     limit: u64,
@@ -179,15 +184,17 @@ impl<'a> Planner<'a> {
         }
 
         let sites = &mut self.plan.sites;
+        let iteration = self.plan.batches.places.get(&subject.position).map(|place| place.batch);
         let site = *self
             .sites
-            .entry(([subject.variant_number, turn], banks, windows, mask))
+            .entry(([subject.variant_number, turn], iteration, banks, windows, mask))
             .or_insert_with(|| {
                 sites.push(Site {
                     variant: Variant { shared, ..*variant },
                     banks,
                     windows,
                     mask,
+                    iteration,
                     elements: 0,
                     turn,
                 });
@@ -215,6 +222,17 @@ pub(super) fn make_plan<'a>(gpu: &Gpu, run: &'a Run<GpuHome>, parts: &'a Parts) 
     let mut planner =
         Planner { limit: gpu.binding_limit(), plan: Plan::default(), sites: FxHashMap::default() };
     planner.plan.pieces.reserve(parts.len());
+    let matrices = run.description.tensors.iter().zip(parts).enumerate().filter_map(
+        |(position, (tensor, part))| {
+            part.as_ref().filter(|variant| variant.config.iterates() && tensor.elements() > 0)?;
+            Some((
+                position,
+                tensor.matrix_shape(),
+                run.description.group_of(tensor).rule.spec().iteration?,
+            ))
+        },
+    );
+    planner.plan.batches = Batches::new(gpu, matrices);
     let (mut numbers, mut last) = (FxHashMap::default(), None);
     for ((position, tensor, record), part) in run.tensors().zip(parts) {
         let Some(variant) = part else { continue };

@@ -1,10 +1,13 @@
 //! The dispatches of a step or a swap, with the tables and bind groups that they need.
 
+use std::sync::Arc;
+
 use rustc_hash::FxHashMap;
 
 use super::batch::{Dispatch, batch_sites};
 use super::control::SharedBuffers;
 use super::device::Gpu;
+use super::muon::iterations::Iterations;
 use super::parts::{Parts, parts_in_swap};
 use super::pipelines::{Access, CONTROL, dispatch};
 use super::plan::{Site, make_plan};
@@ -43,6 +46,10 @@ struct Launches {
     sums: Vec<Launch>,
     surveys: Vec<Launch>,
     updates: Vec<Launch>,
+    /// For each batch of matrices, the launches before its iteration and those after it.
+    around_iterations: Vec<[Vec<Launch>; 2]>,
+    /// The next program takes these over if its batches are the same.
+    iterations: Option<Arc<Iterations>>,
     /// Kept for the next program: gradients that move mostly stay in the same buffers.
     data: FxHashMap<(Vec<Access>, Vec<BufferRange>), wgpu::BindGroup>,
 }
@@ -73,6 +80,16 @@ impl Launches {
                 ));
             }
         }
+        let batches = &plan.batches.list;
+        let mut iterations =
+            old.and_then(|old| old.iterations.clone()).filter(|old| old.batches() == batches);
+        if !batches.is_empty() {
+            let start = |site: &Site| site.iteration.map(|_| site.variant.start());
+            seats.push(batch_sites(gpu, &plan.sites, start, &mut planned));
+            if iterations.is_none() {
+                iterations = Some(Arc::new(Iterations::new(gpu, batches.clone())?));
+            }
+        }
         seats.push(batch_sites(gpu, &plan.sites, |site| Some(site.variant), &mut planned));
         let table = plan_table(gpu, run, parts, &plan, &planned, &seats)?;
 
@@ -90,6 +107,8 @@ impl Launches {
             sums: Vec::new(),
             surveys: Vec::new(),
             updates: Vec::new(),
+            around_iterations: batches.iter().map(|_| Default::default()).collect(),
+            iterations,
             data: FxHashMap::default(),
         };
         let stride = (gpu.limits.min_uniform_buffer_offset_alignment as usize / 4).max(4);
@@ -100,22 +119,32 @@ impl Launches {
         let dispatches = gpu.constant("fusestep dispatches", &words)?;
 
         let mut tables = FxHashMap::default();
-        for (index, (Dispatch { variant, bindings }, entry)) in planned
+        for (index, (Dispatch { variant, bindings, iteration }, entry)) in planned
             .into_iter()
             .zip(table.dispatches)
             .enumerate()
             .filter(|(_, (_, entry))| entry.chunks > 0)
         {
             let measures = variant.pass == Pass::Measure;
-            let tables = tables.entry(variant.tables()).or_insert_with_key(|accesses| {
-                let ranges = [
-                    BufferRange::whole(if measures { &launches.partials } else { &shared.control }),
-                    BufferRange::whole(&launches.table),
-                    BufferRange::new(&dispatches, 0, DISPATCH_BYTES),
-                    BufferRange::whole(&shared.loss_scale),
-                ];
-                gpu.pipelines.bind(accesses, &ranges[..accesses.len()])
+            let updates = variant.pass == Pass::Update;
+            let scratch = launches.iterations.as_ref().zip(iteration).map(|(iterations, batch)| {
+                iterations.slot(if updates { iterations.last_slot(batch) } else { 0 }).clone()
             });
+            let tables = tables.entry((variant.tables(), scratch)).or_insert_with_key(
+                |(accesses, scratch)| {
+                    let ranges = [
+                        BufferRange::whole(if measures {
+                            &launches.partials
+                        } else {
+                            &shared.control
+                        }),
+                        BufferRange::whole(&launches.table),
+                        BufferRange::new(&dispatches, 0, DISPATCH_BYTES),
+                        BufferRange::whole(scratch.as_ref().unwrap_or(&shared.loss_scale)),
+                    ];
+                    gpu.pipelines.bind(accesses, &ranges[..accesses.len()])
+                },
+            );
             let ranges = bindings
                 .into_iter()
                 .enumerate()
@@ -131,10 +160,13 @@ impl Launches {
                 dispatch_offset: (4 * stride * index) as u32,
                 workgroups: entry.chunks,
             };
-            match variant.pass {
-                Pass::Measure => launches.measures.push(launch),
-                Pass::Sum => launches.sums.push(launch),
-                Pass::Survey => launches.surveys.push(launch),
+            match (iteration, variant.pass) {
+                (Some(batch), _) => {
+                    launches.around_iterations[batch][usize::from(updates)].push(launch)
+                }
+                (_, Pass::Measure) => launches.measures.push(launch),
+                (_, Pass::Sum) => launches.sums.push(launch),
+                (_, Pass::Survey) => launches.surveys.push(launch),
                 _ => launches.updates.push(launch),
             }
         }
@@ -209,14 +241,21 @@ impl Program {
     }
 
     pub fn dispatches(&self) -> usize {
-        let Launches { measures, sums, surveys, updates, .. } = &self.launches;
-        let chunked: usize = [measures, sums, surveys, updates].into_iter().map(Vec::len).sum();
-        let by_rule = self.prepares.len() + self.rescales.len();
-        chunked + 1 + by_rule + self.folds.dispatches() + usize::from(self.tally.is_some())
+        let Launches { measures, sums, surveys, updates, around_iterations, iterations, .. } =
+            &self.launches;
+        let chunked = [measures, sums, surveys, updates]
+            .into_iter()
+            .chain(around_iterations.iter().flatten());
+        let control =
+            1 + self.prepares.len() + self.rescales.len() + usize::from(self.tally.is_some());
+        let iterating = iterations.as_deref().map_or(0, Iterations::dispatches);
+        chunked.map(Vec::len).sum::<usize>() + control + self.folds.dispatches() + iterating
     }
 
     pub fn bytes(&self) -> u64 {
-        self.launches.table.size() + self.launches.partials.size() + self.folds.bytes
+        let Launches { table, partials, iterations, .. } = &self.launches;
+        let scratch = iterations.as_deref().map_or(0, Iterations::bytes);
+        table.size() + partials.size() + self.folds.bytes + scratch
     }
 
     /// The numbers of a step, in a buffer of their own.
@@ -261,6 +300,13 @@ impl Program {
             control(pass, rescale, self.tensors);
         }
         launch_all(pass, &self.launches.updates);
+        if let Some(iterations) = &self.launches.iterations {
+            for (batch, [starts, updates]) in self.launches.around_iterations.iter().enumerate() {
+                launch_all(pass, starts);
+                iterations.record(pass, batch);
+                launch_all(pass, updates);
+            }
+        }
         if let Some(tally) = &self.tally {
             control(pass, tally, self.tensors);
         }

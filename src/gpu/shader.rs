@@ -32,6 +32,9 @@ pub(super) enum Shader {
     Tally { threads: u32 },
     Gather,
     Convert(SignedCode),
+    SumSquares,
+    Divide,
+    Multiply,
 }
 
 impl Shader {
@@ -50,6 +53,7 @@ impl Shader {
                 Pass::Measure => "measure",
                 Pass::Sum => "sum",
                 Pass::Survey => "survey",
+                Pass::Start => "start",
                 Pass::Update => "update",
                 Pass::Idle => "idle",
                 Pass::Swap(_) => "swap",
@@ -61,6 +65,9 @@ impl Shader {
             Self::Tally { .. } => "tally",
             Self::Gather => "gather",
             Self::Convert(_) => "convert",
+            Self::SumSquares => "sum_squares",
+            Self::Divide => "divide",
+            Self::Multiply => "multiply",
         }
     }
 
@@ -91,6 +98,11 @@ impl Shader {
                     + &int8(code)
                     + files!("formats/halves", "formats/bf16", "convert")
             }
+            Self::SumSquares | Self::Divide => {
+                start(CONTROL_THREADS) + files!("reduce", "muon/normalize")
+            }
+            // The kernel's tiles are laid out for this many.
+            Self::Multiply => start(64) + files!("muon/product"),
         }
     }
 }
@@ -175,10 +187,14 @@ fn chunked(variant: &Variant) -> String {
         true => files!("statistics/sums", "reduce", "statistics/kept"),
         false => files!("statistics/dropped"),
     };
+    source += &rule_source(rule, config.keeps);
+    source += files!("quad");
+    source += if rule.iterates { files!("muon/matrix") } else { files!("column_rates") };
+    if pass == Pass::Start {
+        return source + files!("muon/start");
+    }
     let entry_point = format!("fn {}(", Shader::Chunked(*variant).entry_point());
-    source
-        + &rule_source(rule, config.keeps)
-        + &files!("quad", "update").replace("fn update(", &entry_point)
+    source + &files!("update").replace("fn update(", &entry_point)
 }
 
 /// Where a rule that pools has the numbers that pooling needs.

@@ -74,7 +74,7 @@ const fn words_in<T>() -> usize {
 }
 
 /// The words that follow a piece's entry, in whole vectors.
-fn extras(run: &Run<GpuHome>, piece: &Piece, variant: &Variant) -> Vec<u32> {
+fn extras(run: &Run<GpuHome>, plan: &Plan, piece: &Piece, variant: &Variant) -> Vec<u32> {
     match variant.pass {
         Pass::Swap(Swap::Evaluation) => {
             let share = run.evaluation(piece.tensor).map_or(0.0, |of| of.share as f32);
@@ -83,6 +83,7 @@ fn extras(run: &Run<GpuHome>, piece: &Piece, variant: &Variant) -> Vec<u32> {
         _ if variant.config.pools => {
             bytemuck::pod_collect_to_vec(&[piece.pool.unwrap_or(PoolEntry::zeroed())])
         }
+        _ if variant.config.iterates() => plan.batches.places[&piece.tensor].words.into(),
         _ => Vec::new(),
     }
 }
@@ -108,7 +109,7 @@ pub(super) fn plan_table(
     let (mut chunks, mut piece_words, mut sums) = (vec![0; planned.len()], 0, 0);
     for (piece, seat, variant, count) in entries.clone() {
         chunks[seat.dispatch] += count;
-        piece_words += words_in::<PieceEntry>() + extras(run, piece, variant).len();
+        piece_words += words_in::<PieceEntry>() + extras(run, plan, piece, variant).len();
         sums += count * usize::from(variant.config.statistics);
     }
     let rates = run
@@ -172,7 +173,7 @@ pub(super) fn plan_table(
         words[(dispatch.table + dispatch.chunks) as usize..][..count].fill(at as u32 / 4);
         dispatch.chunks += count as u32;
         at += words_in::<PieceEntry>();
-        for word in extras(run, piece, variant) {
+        for word in extras(run, plan, piece, variant) {
             words[at] = word;
             at += 1;
         }

@@ -15,6 +15,8 @@ pub(super) enum Pass {
     Sum,
     /// An update that stores nothing, and leaves the sums for the factor on the tensor's rate.
     Survey,
+    /// Writes the matrices that an iteration starts from.
+    Start,
     Update,
     /// Moves the average and zeroes the gradients of tensors that the rule does not update.
     Idle,
@@ -100,6 +102,11 @@ impl Variant {
     /// Which of the [`bank_buffers`](Self::bank_buffers) holds pools.
     pub fn pool_buffer(&self) -> Option<usize> {
         Some(state_buffer(self.config.keeps, self.config.pooled_slot()?))
+    }
+
+    /// For an update whose rule iterates. It binds what that does, so both can use one plan.
+    pub fn start(self) -> Self {
+        Self { pass: Pass::Start, config: Config { statistics: false, ..self.config }, ..self }
     }
 
     /// For a tensor that the rule does not update.

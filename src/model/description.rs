@@ -10,8 +10,10 @@ use super::options::StepOptions;
 use super::tensor::{Tensor, TensorId, hash_name};
 use crate::error::{Error, Result};
 use crate::formats::int8::BLOCK;
-use crate::limits;
+use crate::rules::muon::Muon;
 use crate::rules::pool::PENALTY;
+use crate::rules::table::Rule;
+use crate::{check, limits};
 
 /// Groups, tensors and step options. It is checked when an optimizer is made from it.
 #[derive(Clone, Debug, PartialEq)]
@@ -56,6 +58,36 @@ impl Description {
         self.positions.entry(id.name).or_insert(self.tensors.len());
         self.tensors.push(tensor);
         id
+    }
+
+    /// Moves the first group's matrices to a new group under Muon, which is returned. Vectors and
+    /// scalars stay, and so do tensors whose names contain one of `except`. Name the embeddings and
+    /// the output layer there, since they train better under AdamW.
+    ///
+    /// The new group has the first one's formats, except that 8-bit state becomes bf16.
+    pub fn use_muon(&mut self, muon: Muon, except: &[&str]) -> Result<GroupId> {
+        let names = || self.tensors.iter().map(|tensor| &tensor.name);
+        for part in except {
+            let problem = format_args!("has {part:?}, which is in no tensor's name");
+            check::that("except", names().any(|name| name.contains(part)), problem)
+                .map_err(|problem| problem.of("use_muon"))?;
+        }
+        let moves = |tensor: &Tensor| {
+            tensor.group == GroupId::default()
+                && tensor.shape.len() > 1
+                && !except.iter().any(|part| tensor.name.contains(part))
+        };
+        let problem = "has no matrix left to move; add the tensors first";
+        check::that("the first group", self.tensors.iter().any(moves), problem)
+            .map_err(|problem| problem.of("use_muon"))?;
+        let (rule, mut precision) = (Rule::from(muon), self.first_group().precision);
+        precision.state = precision.state.min(rule.narrowest());
+        let group = self.add_group(Group { rule, precision });
+        self.tensors
+            .iter_mut()
+            .filter(|tensor| moves(tensor))
+            .for_each(|tensor| tensor.group = group);
+        Ok(group)
     }
 
     /// Removes the tensors from position `len` on.
@@ -149,7 +181,7 @@ impl Description {
         let passes = [
             self.options.measures().then_some(0),
             rule.pool(&tensor.shape).map(|_| has_penalty.into()),
-            rule.needs_whole_tensors().then_some(surveyed),
+            rule.surveys().then_some(surveyed),
         ];
         Ok(ArrayBytes {
             grads: layout.bytes(Array::Grads, elements.into()),
@@ -229,9 +261,10 @@ impl Description {
         limits::check(count as u64, limits::MAX_TENSORS, || format!("a count of {count} tensors"))?;
         for (position, tensor) in self.tensors.iter().enumerate().skip(first) {
             tensor.check()?;
-            self.group(tensor.group).map_err(|_| {
+            let group = self.group(tensor.group).map_err(|_| {
                 tensor.invalid(format!("there is no group number {}", tensor.group.0))
             })?;
+            tensor.check_rule(&group.rule)?;
             if self.positions[&hash_name(&tensor.name)] != position {
                 return Err(Error::DuplicateTensor { tensor: tensor.name.clone() });
             }
@@ -273,6 +306,7 @@ impl Description {
     }
 
     pub(crate) fn check_mask(&self, tensor: &Tensor, flags: u64) -> Result<()> {
+        tensor.check_separable(&self.group_of(tensor).rule, "a mask")?;
         self.check_rows(tensor)?;
         tensor.check_len("mask flags", tensor.rows(), flags)
     }

@@ -4,6 +4,7 @@ use std::hash::{BuildHasher, DefaultHasher, Hasher};
 
 use super::group::GroupId;
 use crate::error::{Error, Result};
+use crate::rules::table::Rule;
 use crate::{check, limits};
 
 /// A tensor of a [`Description`](crate::Description), and of every optimizer made from it.
@@ -87,6 +88,10 @@ impl Tensor {
         self.shape.iter().skip(1).fold(1, |len: u64, &size| len.saturating_mul(size as u64))
     }
 
+    pub(crate) fn matrix_shape(&self) -> [usize; 2] {
+        [self.rows() as usize, self.row_len() as usize]
+    }
+
     pub(crate) fn id(&self) -> TensorId {
         TensorId { name: hash_name(&self.name), row_shape: self.hash_row_shape() }
     }
@@ -108,7 +113,31 @@ impl Tensor {
         }
     }
 
-    pub(crate) fn check_column_rates(&self, factors: &[f32]) -> Result<()> {
+    /// Checks that `rule` can update it.
+    pub(crate) fn check_rule(&self, rule: &Rule) -> Result<()> {
+        match rule.needs_matrices() && self.shape.len() < 2 {
+            true => Err(self.invalid(format!(
+                "{} updates only matrices, and its shape is {:?}; put it in a group with another rule, such as adamw",
+                rule.name(),
+                self.shape
+            ))),
+            false => Ok(()),
+        }
+    }
+
+    /// Checks that `rule` can treat rows or columns apart, as `feature` does.
+    pub(crate) fn check_separable(&self, rule: &Rule, feature: &str) -> Result<()> {
+        match rule.needs_matrices() {
+            true => Err(self.invalid(format!(
+                "{} updates a matrix as a whole, so it cannot have {feature}",
+                rule.name()
+            ))),
+            false => Ok(()),
+        }
+    }
+
+    pub(crate) fn check_column_rates(&self, rule: &Rule, factors: &[f32]) -> Result<()> {
+        self.check_separable(rule, "column rates")?;
         self.check_len("column rates", self.row_len(), factors.len() as u64)?;
         factors
             .iter()

@@ -38,6 +38,9 @@ impl<B: Backend> Optimizer<B> {
         }
         description.groups[id.0] = Some(new);
         self.backend.changed(Change::Numbers);
+        if new.rule.spec().iteration != old.rule.spec().iteration {
+            self.backend.changed(Change::Work);
+        }
         Ok(())
     }
 
@@ -136,7 +139,7 @@ impl<B: Backend> Optimizer<B> {
     pub fn set_column_rates(&mut self, id: TensorId, factors: Option<&[f32]>) -> Result<()> {
         let tensor = self.description().tensor(id)?;
         if let Some(factors) = factors {
-            tensor.check_column_rates(factors)?;
+            tensor.check_column_rates(&self.description().group_of(tensor).rule, factors)?;
         }
         self.set(id, factors.map(<[f32]>::to_vec), |settings| &mut settings.column_rates)
     }

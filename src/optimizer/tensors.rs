@@ -137,8 +137,15 @@ impl<B: Backend> Optimizer<B> {
         let adapted = self.backend.adapt_group(id, group);
         new.groups[id.0] = Some(adapted);
         let members = self.run.positions(|tensor, _| tensor.group == id);
-        for &position in members.iter().filter(|&&at| self.backend.has_mask(&self.run, at)) {
-            new.check_rows(&new.tensors[position])?;
+        for &position in &members {
+            let (tensor, record) = (&new.tensors[position], &self.run.records[position]);
+            tensor.check_rule(&group.rule)?;
+            if self.backend.has_mask(&self.run, position) {
+                new.check_mask(tensor, tensor.rows())?;
+            }
+            if let Some(rates) = &record.settings.column_rates {
+                tensor.check_column_rates(&group.rule, rates)?;
+            }
         }
 
         let [before, after] = [old, adapted].map(|group| Layout::new(&group, &new.options));

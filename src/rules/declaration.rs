@@ -4,6 +4,7 @@
 use std::hash::{Hash, Hasher};
 
 use super::evaluation::Evaluation;
+use super::iteration::Iteration;
 use super::pool::Pooling;
 use crate::check::Checked;
 use crate::formats::format::StateFormat;
@@ -134,13 +135,24 @@ pub(crate) struct Spec {
     pub evaluation: Option<Evaluation>,
     /// Whether these options use [`Kernel::POOLING`].
     pub pools: bool,
+    /// For a rule that [iterates](Kernel::ITERATES).
+    pub iteration: Option<Iteration>,
 }
 
 impl Spec {
     /// With all of the state kept, and starting at zero.
     pub fn new(lr: f64, maximize: bool, options: &[f64]) -> Self {
         let (options, keeps, starts) = (padded(options), [true; _], [0.0; _]);
-        Self { lr, maximize, options, keeps, starts, evaluation: None, pools: false }
+        Self {
+            lr,
+            maximize,
+            options,
+            keeps,
+            starts,
+            evaluation: None,
+            pools: false,
+            iteration: None,
+        }
     }
 }
 
@@ -158,6 +170,9 @@ pub(crate) trait Kernel {
     const POOLING: Option<Pooling> = None;
     /// For a rule whose rate depends on norms over the tensor. Its shader has it as `rate_factor`.
     const RATE_FACTOR: Option<RateFactor> = None;
+    /// Whether each tensor first goes through an [`Iteration`] as a matrix. [`apply`](Self::apply)
+    /// then gets an element of the result in the place of `column`.
+    const ITERATES: bool = false;
 
     /// Computes what depends only on the tensor's step, once for all its elements. This gives the
     /// fields of the shader's `Scalars`, and moves the running scalars on.
@@ -194,6 +209,7 @@ pub(crate) struct Declaration {
     pub has_own_loops: bool,
     pub pooling: Option<Pooling>,
     pub rate_factor: Option<RateFactor>,
+    pub iterates: bool,
     pub prepare: Prepare,
 }
 
@@ -208,6 +224,7 @@ impl Declaration {
             has_own_loops: K::HAS_OWN_LOOPS,
             pooling: K::POOLING,
             rate_factor: K::RATE_FACTOR,
+            iterates: K::ITERATES,
             prepare: K::prepare,
         }
     }

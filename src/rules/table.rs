@@ -5,6 +5,7 @@ use serde::{Deserialize, Serialize};
 use super::declaration::{
     Declaration, Extent, ForKernel, MAX_ARRAYS, MAX_RUNNING, Options, Spec, StateArray,
 };
+use super::iteration::Product;
 use super::pool::{Pool, Pooling};
 use crate::check::Checked;
 use crate::formats::format::StateFormat;
@@ -100,6 +101,7 @@ rules! {
     "lamb" => lamb::Lamb,
     "lion" => lion::Lion,
     "schedule_free_adamw" => schedule_free::ScheduleFreeAdamW,
+    "muon" => muon::Muon,
 }
 
 impl Rule {
@@ -160,9 +162,14 @@ impl Rule {
         self.pooling().is_some_and(|pooling| pooling.columns.is_some())
     }
 
-    /// Whether an element's step depends on the whole of its tensor, through a norm. Such a rule
-    /// gives other results on a tensor that is cut into parts.
+    /// Whether an element's step depends on the whole of its tensor, through a norm or a matrix
+    /// product. Such a rule gives other results on a tensor that is cut into parts.
     pub fn needs_whole_tensors(&self) -> bool {
+        self.surveys() || self.needs_matrices()
+    }
+
+    /// Whether a pass before the update finds a factor on each tensor's rate.
+    pub(crate) fn surveys(&self) -> bool {
         self.declaration().rate_factor.is_some()
     }
 
@@ -199,6 +206,18 @@ impl Rule {
     /// [`swap_in_evaluation_weights`](crate::Optimizer::swap_in_evaluation_weights).
     pub fn has_evaluation_weights(&self) -> bool {
         self.spec().evaluation.is_some()
+    }
+
+    /// Whether it takes only tensors of at least two dimensions, without masks or column rates.
+    pub fn needs_matrices(&self) -> bool {
+        self.declaration().iterates
+    }
+
+    /// The floating-point operations in the matrix products of one step of a `rows` × `columns`
+    /// matrix. Of a symmetric product, one triangle counts. It is zero for a rule without products.
+    pub fn product_operations(&self, rows: usize, columns: usize) -> u64 {
+        let products = self.spec().iteration.map(|of| of.products([rows, columns]).0);
+        products.iter().flatten().map(Product::operations).fold(0, u64::saturating_add)
     }
 
     /// The rule's name and its arrays. Rules with equal labels can take over each other's state.

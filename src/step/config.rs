@@ -63,6 +63,11 @@ impl Config {
         Some(self.rule.filter(|_| self.pools)?.pooling?.slot)
     }
 
+    /// Whether the rule's tensors go through an iteration before their update.
+    pub fn iterates(&self) -> bool {
+        self.rule.is_some_and(|rule| rule.iterates)
+    }
+
     /// How the rule's array in `slot` is stored, if it is kept.
     pub fn state_coding(&self, slot: usize) -> Option<Coding> {
         let array = self.rule.filter(|_| self.keeps[slot])?.arrays()[slot];

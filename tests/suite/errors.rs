@@ -42,6 +42,7 @@ on_both! {
                         _ if key == "beta2_decay" => (-bad).into(),
                         // A count of steps cannot be negative or huge.
                         serde_json::Value::Number(number) if number.is_f64() => bad.into(),
+                        serde_json::Value::Array(three) if three.len() == 3 => [0.5, 0.5, bad * 1e5].into(),
                         serde_json::Value::Array(_) => [0.5, bad].into(),
                         _ => continue,
                     };

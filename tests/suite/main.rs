@@ -16,6 +16,7 @@ mod evaluation;
 mod faults;
 mod guest;
 mod layouts;
+mod muon;
 mod reading;
 mod reductions;
 mod replay;

@@ -19,8 +19,11 @@ fn one_tensor_each(rules: &[Rule], precisions: &[Precision], len: usize) -> Desc
     description
 }
 
+/// Except for Muon, which has tests of its own.
 fn every_rule(len: usize) -> Description {
-    one_tensor_each(&Rule::variants(), &[F32], len)
+    let mut rules = Rule::variants();
+    rules.retain(|rule| !rule.needs_matrices());
+    one_tensor_each(&rules, &[F32], len)
 }
 
 /// The rules that must take every format, and one that takes some.
@@ -120,7 +123,7 @@ on_both! {
                 let rule: Rule = serde_json::from_value(fields).unwrap();
                 for precision in PRECISIONS.into_iter().chain([f16]).filter(|precision| rule.supports(precision.state)) {
                     let group = description.add_group(Group::new(rule).precision(precision));
-                    description.add_tensor(Tensor::new(format!("{index}: {rule:?} {precision}"), [LEN]).group(group));
+                    description.add_tensor(Tensor::new(format!("{index}: {rule:?} {precision}"), [32, LEN / 32]).group(group));
                 }
             }
             let (mut optimizer, random) = (new(description).unwrap(), &mut random(seed));

@@ -82,12 +82,12 @@ pub fn write_weights<B: Backend>(optimizer: &mut Optimizer<B>) {
     }
 }
 
-/// Gives every tensor the gradients of `step`, and those of several dimensions its mask.
+/// Gives every tensor the gradients of `step`, and its mask if it has rows and can take one.
 pub fn feed<B: Backend>(optimizer: &mut Optimizer<B>, step: u32) {
     for (id, tensor) in tensors(optimizer) {
         optimizer.write_grads(id, &grads_of(&tensor, step)).unwrap();
         let rule = optimizer.description().group(tensor.group).unwrap().rule;
-        if tensor.shape.len() > 1 && rule.supports_rows() {
+        if tensor.shape.len() > 1 && rule.supports_rows() && !rule.needs_matrices() {
             optimizer.write_mask(id, Some(&mask_of(&tensor, step))).unwrap();
         }
     }

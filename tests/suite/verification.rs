@@ -170,7 +170,8 @@ fn compare_passes_right_runs_of_tiny_tensors() {
                 [],
             );
             for index in 0..100 {
-                description.add_tensor(Tensor::new(index.to_string(), [1 + index % 3]));
+                let shape = &[1 + index % 3, 1][..1 + usize::from(rule.needs_matrices())];
+                description.add_tensor(Tensor::new(index.to_string(), shape));
             }
             let optimizer = trained(CpuOptimizer::new(description.clone()), 30);
             let comparison =

@@ -5,7 +5,7 @@ use crate::validate::verify::checks;
 
 /// Text in a shader, what replaces it, and part of the name of a check that must then fail. Trying
 /// every check would find that one too, only later.
-const FAULTS: [(&str, &str, &str); 39] = [
+const FAULTS: [(&str, &str, &str); 43] = [
     // The rules and the numbers of a step.
     ("options.eps * root2", "options.eps", "adam(eps"),
     ("max(x.max_exp_avg_sq, square)", "square", "amsgrad"),
@@ -66,6 +66,15 @@ const FAULTS: [(&str, &str, &str); 39] = [
     ("add_scaled(weight, gap, share)", "weight", "schedule_free_adamw"),
     ("job.takes_second != 0u", "false", "changed"),
     (" * tensor.lr_scale", "", "changed"),
+    // Muon.
+    ("in_row & vec4(at / job.row < job.rows)", "in_row", "muon"),
+    ("if product.depth_start != 0u {", "if false {", "muon"),
+    (
+        "store_block(matrix, column, row, transposed(block));",
+        "store_block(matrix, column, row, block);",
+        "muon",
+    ),
+    ("return matrix.x + at", "return at", "muon +clip +separate buffers"),
     // What goes on while a tensor rests.
     (
         "keep_up(chunk, thread, read_numbers(chunk), rounds_inside(chunk, thread));",

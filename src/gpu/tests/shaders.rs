@@ -84,8 +84,13 @@ fn every_shader_validates_and_translates_to_metal_and_hlsl() {
             _ => Swap::Back,
         };
         let swap = Variant { aligned, slots: [1; 2], ..Variant::swap(direction, config, shape) };
+        let start = config.iterates().then(|| update.start());
         let reductions = update.sum().into_iter().chain(update.survey());
-        [update, measure, idle, swap].into_iter().chain(reductions).map(Shader::Chunked)
+        [update, measure, idle, swap]
+            .into_iter()
+            .chain(reductions)
+            .chain(start)
+            .map(Shader::Chunked)
     };
     let decides = [(false, false), (true, false), (true, true)]
         .map(|(measured, dynamic_scale)| Shader::Decide { measured, dynamic_scale });
@@ -95,9 +100,10 @@ fn every_shader_validates_and_translates_to_metal_and_hlsl() {
         .chain(
             Rule::all()
                 .into_iter()
-                .filter(Rule::needs_whole_tensors)
+                .filter(Rule::surveys)
                 .map(|rule| Shader::Rescale(rule.declaration())),
         )
+        .chain([Shader::SumSquares, Shader::Divide, Shader::Multiply])
         .chain([SignedCode::Fine, SignedCode::Wide].map(Shader::Convert))
         .chain(Rule::all().into_iter().map(|rule| Shader::Prepare(rule.declaration())));
     for shader in variants().into_iter().flat_map(chunked).chain(fixed) {

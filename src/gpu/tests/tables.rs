@@ -7,6 +7,7 @@ use crate::formats::int8::SignedCode;
 use crate::gpu::control::{DeviceStatus, StepRecord, step_offset};
 use crate::gpu::convert::Conversion;
 use crate::gpu::gather::GatherJob;
+use crate::gpu::muon::iterations::{MatrixLayout, Normalization, ProductJob};
 use crate::gpu::pool::{Fold, PoolEntry};
 use crate::gpu::settings::{GroupEntry, Settings};
 use crate::gpu::shader::Shader;
@@ -111,4 +112,14 @@ fn the_jobs_that_move_tensors() {
     let conversion = on_host!(Conversion: source_words target_words source_bytes target_bytes
         has_second takes_second len);
     assert_eq!(in_shader(Shader::Convert(SignedCode::Fine), "Conversion"), conversion);
+}
+
+#[test]
+fn the_jobs_of_an_iteration() {
+    let normalization = on_host!(Normalization: slices rows columns size row eps factor);
+    assert_eq!(in_shader(Shader::Divide, "Normalization"), normalization);
+    assert_eq!(in_shader(Shader::Multiply, "Layout"), on_host!(MatrixLayout: size row transposed));
+    let product = on_host!(ProductJob: left right result matrices rows columns symmetric
+        depth_start depth_end scale left_share diagonal);
+    assert_eq!(in_shader(Shader::Multiply, "Product"), product);
 }

@@ -143,7 +143,7 @@ impl SavedTensor {
             None => None,
         };
         if let Some(rates) = &column_rates {
-            tensor.check_column_rates(rates).map_err(invalid)?;
+            tensor.check_column_rates(&rule, rates).map_err(invalid)?;
         }
         // Version 1 has one code for all rules.
         let signed_code =

@@ -15,6 +15,9 @@ const MAX_STATE_NOISE: f64 = 0.5;
 const OUTLIER: f64 = 7.0;
 /// In a shorter tensor, one close call would outweigh the tolerance for the mean against the CPU.
 const LONG: usize = 4096;
+/// How far f32 may take the result of Muon's iteration, as a share of its largest element. The
+/// iteration magnifies weak directions, and their rounding errors, up to 500 times.
+const ITERATION_ERROR: f64 = 5e-4;
 /// Below this, f16 values are evenly spaced.
 const F16_MIN_NORMAL: f64 = 1.0 / 16384.0;
 
@@ -129,6 +132,7 @@ pub(crate) struct Allowance {
     twin_single: f64,
     weight_unit: f64,
     takes_sign: bool,
+    iterates: bool,
 }
 
 /// What f32 arithmetic explains, as a share of an array's largest value.
@@ -163,6 +167,7 @@ impl Allowance {
             twin_single: f64::max(12.0 * state_unit, 2f64.powi(-10)) * (steps / 20.0).sqrt(),
             weight_unit,
             takes_sign: group.rule.declaration().takes_sign,
+            iterates: group.rule.needs_matrices(),
         }
     }
 
@@ -175,7 +180,10 @@ impl Allowance {
     pub fn against_reference(&self, pair: &Pair) -> Option<Difference> {
         let (len, is_weights) = (pair.got.len(), pair.array == Array::Weights);
         let largest = pair.largest().max(MIN_SCALE);
-        let arithmetic = f32_tolerance(self.steps as u32) * largest;
+        let mut arithmetic = f32_tolerance(self.steps as u32) * largest;
+        if self.iterates && is_weights {
+            arithmetic += ITERATION_ERROR * pair.most_progress();
+        }
         if self.is_noisy() {
             let floor = if is_weights { self.smallest_weight } else { 0.0 };
             let noise = self.weights * pair.typical().max(floor) + self.state * pair.progress();

@@ -4,5 +4,6 @@
 pub(crate) mod backend;
 mod engine;
 pub(crate) mod history;
+mod muon;
 mod step;
 mod update;

@@ -1,12 +1,14 @@
 //! One tensor's update as the manual describes it, one element at a time.
 
 use super::backend::Vectors;
+use super::muon::direction;
 use crate::math::guards::Guards;
 use crate::math::number::{HUGE, SQUARABLE};
 use crate::model::layout::Array;
 use crate::model::tensor::Tensor;
 use crate::optimizer::run::TensorSettings;
 use crate::rules::declaration::{ForKernel, Kernel, Step, Tick, Values};
+use crate::rules::muon::Muon;
 use crate::rules::norms::{NORMABLE, rescaled, surveying};
 use crate::rules::pool::{FLOOR, PENALTY, Pool, SHARE};
 use crate::rules::table::Rule;
@@ -84,12 +86,24 @@ impl Update<'_> {
             step.scalars[0] = rescaled(step.scalars[0], factor);
         }
 
+        let direction = spec.iteration.map(|iteration| {
+            let start = |(&grad, &momentum): (&f64, &f64)| match grad.is_finite() {
+                true => Muon::start(&step, self.clipped(grad * self.grad_factor), momentum),
+                false => 0.0,
+            };
+            let starts = home.arrays[Array::Grads].iter().zip(&home.arrays[Array::State(0)]);
+            direction(&iteration, tensor.matrix_shape(), starts.map(start).collect())
+        });
+
         let mut squares = [0.0; 3];
         let stored = estimator.as_ref().map_or(Array::STATE.len(), |estimator| estimator.slot);
         for element in visible(tensor, &home.mask) {
             let Some((grad, old)) = self.inputs(home, &estimator, element) else { continue };
-            let column =
-                settings.column_rates.as_ref().map_or(1.0, |rates| rates[element % row_len].into());
+            let column = match (&direction, &settings.column_rates) {
+                (Some(direction), _) => direction[element],
+                (_, Some(rates)) => rates[element % row_len].into(),
+                _ => 1.0,
+            };
             let new = rule.for_kernel(Apply(&step, column, self.clipped(grad), old));
             let weight = new.weight.clamp(-self.max_weight, self.max_weight);
             home.arrays[Array::Weights][element] = weight;

@@ -165,6 +165,18 @@ impl Check {
                 Tensor::new("short", [130 + odd]),
                 Tensor::new("resting", [30 + odd, 3, if self.rows { 3 } else { 4 }]),
             ],
+            // Tall, empty, wide with several tiles, nearly square, and with a sum that is split.
+            Tensors::Few if self.group.rule.needs_matrices() => vec![
+                Tensor::new("rows", [150, 10]),
+                Tensor::new("empty", [0, 3]),
+                Tensor::new("long", [66 + odd, 7, 13]),
+                Tensor::new("short", [14 + odd, 13]),
+                Tensor::new("resting", [1, 8258 + odd]),
+            ],
+            Tensors::Dozens if self.group.rule.needs_matrices() => {
+                let matrix = |index: usize| Tensor::new(index.to_string(), [4 + index % 2, 62]);
+                (0..40).map(matrix).collect()
+            }
             Tensors::Few => vec![
                 Tensor::new("rows", [6000 / row_len, row_len]),
                 Tensor::new("empty", [0]),

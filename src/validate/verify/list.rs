@@ -14,6 +14,7 @@ use crate::rules::adafactor::Adafactor;
 use crate::rules::adam::AdamW;
 use crate::rules::lion::Lion;
 use crate::rules::momentum::Momentum;
+use crate::rules::muon::Muon;
 use crate::rules::table::Rule;
 
 /// The least rate. It is large, so that a wrong update stands out from the weights' own rounding.
@@ -60,7 +61,7 @@ fn plain(rule: impl Into<Rule>, precision: Precision) -> Check {
 }
 
 fn full(check: Check) -> Check {
-    Check { options: everything(), rows: true, ..check }
+    Check { options: everything(), rows: !check.group.rule.needs_matrices(), ..check }
 }
 
 fn adamw(precision: Precision) -> Check {
@@ -163,6 +164,7 @@ fn bindings() -> Vec<Check> {
         placed(SeparateGrads, dozens(adamw(Precision::BF16))),
         cramped(placed(Unaligned, full(plain(Adafactor::default(), F16_MASTER)))),
         cramped(Check { resizes: true, ..full(plain(by_row, Precision::BF16)) }),
+        Check { steps: 4, ..cramped(placed(Separate, dozens(plain(Muon::default(), F32)))) },
     ]);
     checks
 }

@@ -112,7 +112,8 @@ impl Check {
             let format = optimizer.description().first_group().precision.params;
             differences.extend(check_swap(&mut optimizer, swap, format).await?);
         }
-        if self.group.precision != Precision::default() {
+        let has_twin = cfg!(feature = "cpu-muon") || !self.group.rule.needs_matrices();
+        if has_twin && self.group.precision != Precision::default() {
             let mut twin = CpuOptimizer::new(self.description())?;
             self.drive(&mut twin, |_, step| Ok(scales[step])).await?;
             differences.extend(compare_with_twin(&optimizer, &twin, &reference).await?);

@@ -35,12 +35,14 @@ fn adamw(precision: Precision) -> Group {
 }
 
 fn describe(group: impl Into<Group>, options: StepOptions) -> Description {
+    let group = group.into();
     let mut description = Description::new(group);
     description.options = options;
     for (name, shape) in
         [("matrix", &[3, 32][..]), ("odd", &[37]), ("scalar", &[]), ("empty", &[0])]
     {
-        description.add_tensor(Tensor::new(name, shape));
+        let padding: &[usize] = if group.rule.needs_matrices() { &[1, 1] } else { &[] };
+        description.add_tensor(Tensor::new(name, [shape, padding].concat()));
     }
     description
 }

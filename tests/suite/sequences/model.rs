@@ -139,8 +139,10 @@ pub fn pick<T: Clone>(random: &mut fastrand::Rng, choices: &[T]) -> T {
 pub fn any_group(random: &mut fastrand::Rng, precision: Precision) -> Group {
     let is_adam = |rule: &Rule| rule.name().starts_with("adam");
     let only_adam = random.bool();
-    let rules: Vec<_> =
-        Rule::variants().into_iter().filter(|rule| is_adam(rule) || !only_adam).collect();
+    let rules: Vec<_> = Rule::variants()
+        .into_iter()
+        .filter(|rule| is_adam(rule) || !(only_adam || rule.needs_matrices()))
+        .collect();
     let rule = pick(random, &rules).with_lr(pick(random, &[0.0625, 0.125]));
     let state =
         pick(random, &[precision.state, StateFormat::F32, StateFormat::Bf16, StateFormat::Int8]);

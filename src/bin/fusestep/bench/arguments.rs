@@ -115,8 +115,11 @@ impl Arguments {
         for path in &self.model {
             workloads.push(model_file::read(path).with_context(|| format!("model {path:?}"))?);
         }
+        let needs_matrices = self.rule.iter().any(Rule::needs_matrices);
         if workloads.is_empty() {
-            let defaults: &[&str] = if self.all || self.chart.is_some() {
+            let defaults: &[&str] = if needs_matrices {
+                &["200x64x64", "4x256x1024"]
+            } else if self.all || self.chart.is_some() {
                 &SWEEP
             } else if self.tune || self.row_len.is_some() {
                 &[ONE_LARGE]
@@ -129,6 +132,9 @@ impl Arguments {
             let in_rows = |workload: Workload| workload.in_rows(row_len, self.active_rows);
             workloads = workloads.into_iter().map(in_rows).collect::<Result<_>>()?;
         }
+        if needs_matrices {
+            workloads = workloads.into_iter().map(Workload::matrices).collect::<Result<_>>()?;
+        }
         let smallest = workloads.iter().map(Workload::params).min().unwrap_or(0);
         let max = self.max_params.unwrap_or(u64::MAX);
         ensure!(smallest <= max, "--max-params leaves no workload: the smallest has {smallest}");
@@ -140,7 +146,8 @@ impl Arguments {
         if !self.rule.is_empty() {
             self.rule.clone()
         } else if self.all {
-            Rule::all()
+            // A sweep ranks steps by their share of the memory ceiling, which Muon does not have.
+            Rule::all().into_iter().filter(|rule| !rule.needs_matrices()).collect()
         } else if self.tune || self.row_moments {
             vec![AdamW::default().into()]
         } else {

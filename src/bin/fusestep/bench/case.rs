@@ -74,6 +74,15 @@ impl Case<'_> {
         description
     }
 
+    /// The operations in a step's matrix products, if the rule has such.
+    pub fn product_operations(&self) -> Option<u64> {
+        let rule = self.mode.group.rule;
+        let of = |tensor: Tensor| {
+            rule.product_operations(tensor.rows() as usize, tensor.row_len() as usize)
+        };
+        rule.needs_matrices().then(|| self.workload.tensors().map(of).fold(0, u64::saturating_add))
+    }
+
     /// A short run of the same kernels, at a rate that makes a wrong update stand out.
     pub fn check(&self) -> Check {
         let Mode { group, options } = self.mode;

@@ -30,23 +30,28 @@ const ARITHMETIC: f64 = 1e-4;
 
 /// Steps a new optimizer that has been given `data`'s gradients, and compares it.
 pub fn run<B: Backend>(optimizer: &mut Optimizer<B>, data: &Data) -> Result<()> {
-    let (options, rule) = (optimizer.description().options, group(optimizer.description()).rule);
-    start(optimizer)?;
-    compare(optimizer, data)?;
-    optimizer.set_options(options)?;
-    Ok(optimizer.set_rule(GroupId::default(), rule)?)
+    with_long_steps(optimizer, |optimizer| {
+        (0..STEPS).try_for_each(|_| optimizer.step())?;
+        compare(optimizer, data)
+    })
 }
 
 fn group(description: &Description) -> Group {
     *description.group(GroupId::default()).expect("there is always a first group")
 }
 
-fn start<B: Backend>(optimizer: &mut Optimizer<B>) -> Result<()> {
-    let options = optimizer.description().options;
+/// Does `work` with [`LR`] and [`MAX_NORM`], and then gives the optimizer its own numbers back.
+pub fn with_long_steps<B: Backend>(
+    optimizer: &mut Optimizer<B>,
+    work: impl FnOnce(&mut Optimizer<B>) -> Result<()>,
+) -> Result<()> {
+    let (options, rule) = (optimizer.description().options, group(optimizer.description()).rule);
     let max_grad_norm = options.max_grad_norm.map(|_| MAX_NORM);
     optimizer.set_options(StepOptions { max_grad_norm, ..options })?;
     optimizer.set_lr(GroupId::default(), LR)?;
-    Ok((0..STEPS).try_for_each(|_| optimizer.step())?)
+    work(optimizer)?;
+    optimizer.set_options(options)?;
+    Ok(optimizer.set_rule(GroupId::default(), rule)?)
 }
 
 /// Fails unless exactly `steps` have run, all on finite gradients.
@@ -238,9 +243,11 @@ mod tests {
         let last = optimizer.description().tensors().last().unwrap().0;
         let data = Data::write_grads(&mut optimizer, &case).unwrap();
         before(&mut optimizer, last).unwrap();
-        start(&mut optimizer).unwrap();
-        after(&mut optimizer, last).unwrap();
-        compare(&optimizer, &data)
+        with_long_steps(&mut optimizer, |optimizer| {
+            (0..STEPS).for_each(|_| optimizer.step().unwrap());
+            after(optimizer, last).unwrap();
+            compare(optimizer, &data)
+        })
     }
 
     const NONE: Fault = |_, _| Ok(());
@@ -258,7 +265,7 @@ mod tests {
             *weights.last_mut().unwrap() /= 2.0;
             optimizer.write_weights(id, &weights)
         };
-        for rule in Rule::all() {
+        for rule in Rule::all().into_iter().filter(|rule| !rule.needs_matrices()) {
             for precision in [Precision::default(), Precision::BF16, Precision::COMPACT, f16] {
                 let group = Group::new(rule).precision(precision);
                 for clips in [false, true].into_iter().filter(|_| rule.supports(precision.state)) {

@@ -5,9 +5,11 @@ use fusestep::verify::Check;
 use fusestep::{Backend, CpuOptimizer, Gpu, GpuOptimizer, KernelShape, Optimizer, Precision};
 
 use super::case::{Case, shape_name};
+use super::ceiling::product::PlainProduct;
 use super::ceiling::{self, Ceiling, Traffic};
 use super::check;
 use super::data::Data;
+use super::rank_one;
 use super::record::{CACHE_BYTES, Record};
 use super::submit::{self, Times, Timestamps};
 use super::timing::{self, Samples, Trial, wall_ms};
@@ -35,6 +37,7 @@ trait Timed {
     fn stopwatch(&self) -> impl Fn(&mut Self, u32) -> Result<Times> + use<Self>;
     fn latency_ms(&mut self) -> Result<f64>;
     fn ceiling(&self, traffic: &Traffic) -> Result<Box<dyn Ceiling>>;
+    fn plain_product(&self, operations: u64) -> Result<PlainProduct>;
     fn copy_gb_per_s(&self) -> Result<f64>;
     fn count_dispatches(&mut self) -> Result<usize>;
 }
@@ -53,6 +56,10 @@ impl Timed for CpuOptimizer {
 
     fn ceiling(&self, traffic: &Traffic) -> Result<Box<dyn Ceiling>> {
         Ok(Box::new(ceiling::cpu::Kernels::new(traffic)?))
+    }
+
+    fn plain_product(&self, operations: u64) -> Result<PlainProduct> {
+        Ok(PlainProduct::on_cpu(operations))
     }
 
     fn copy_gb_per_s(&self) -> Result<f64> {
@@ -85,6 +92,10 @@ impl Timed for GpuOptimizer {
 
     fn ceiling(&self, traffic: &Traffic) -> Result<Box<dyn Ceiling>> {
         Ok(Box::new(ceiling::gpu::Kernels::new(self.gpu(), traffic)?))
+    }
+
+    fn plain_product(&self, operations: u64) -> Result<PlainProduct> {
+        PlainProduct::on_gpu(self.gpu(), operations)
     }
 
     fn copy_gb_per_s(&self) -> Result<f64> {
@@ -168,15 +179,25 @@ impl<'a> Bench<'a> {
     {
         // The workload's own check comes first, so that a tool which captures shaders from a
         // driver gets the timed ones first.
+        let operations = case.product_operations();
+        if operations.is_some() {
+            rank_one::run(&mut optimizer, case)?;
+        }
         let data = Data::write_grads(&mut optimizer, case)?;
-        check::run(&mut optimizer, &data)?;
+        match operations {
+            Some(_) => (1..check::STEPS).try_for_each(|_| optimizer.step())?,
+            None => check::run(&mut optimizer, &data)?,
+        }
         self.check_arithmetic(device, case)?;
         let mask = data.write_weights(&mut optimizer)?;
 
         let copy_gb_per_s = self.copy_gb_per_s.map_or_else(|| optimizer.copy_gb_per_s(), Ok)?;
         self.copy_gb_per_s = Some(copy_gb_per_s);
         let traffic = Traffic::new(optimizer.description(), mask)?;
-        let mut ceiling = optimizer.ceiling(&traffic)?;
+        let mut ceiling = match operations {
+            Some(operations) => Box::new(optimizer.plain_product(operations)?),
+            None => optimizer.ceiling(&traffic)?,
+        };
         let race = race(&mut optimizer, &mut *ceiling, self.seconds)?;
 
         let (median_ms, params) = (race.steps.median(), case.workload.params());
@@ -203,6 +224,8 @@ impl<'a> Bench<'a> {
             bytes_moved: traffic.bytes_moved(),
             gb_per_s: traffic.bytes_moved() as f64 / median_ms / 1e6,
             copy_gb_per_s,
+            gflop_per_s: operations.map(|count| count as f64 / median_ms / 1e6),
+            product_gflop_per_s: operations.map(|count| count as f64 / race.ceiling_ms / 1e6),
             bytes_touched: traffic.bytes_touched(),
             fits_cache: traffic.bytes_touched() < CACHE_BYTES,
             dispatches: optimizer.count_dispatches()?,

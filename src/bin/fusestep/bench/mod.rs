@@ -9,6 +9,7 @@ mod data;
 mod measure;
 mod model_file;
 mod models;
+mod rank_one;
 mod record;
 mod submit;
 mod table;

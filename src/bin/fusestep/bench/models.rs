@@ -6,6 +6,8 @@ type Shapes = Vec<Vec<u64>>;
 pub fn built_in(name: &str) -> Option<Shapes> {
     match name {
         "gpt2" => Some(gpt2()),
+        // The matrices that Muon takes. The first two tensors are the embeddings.
+        "gpt2-inner" => Some(gpt2().into_iter().skip(2).filter(|shape| shape.len() > 1).collect()),
         "resnet18" => Some(resnet18()),
         "minilm" => Some(minilm()),
         _ => None,

@@ -32,6 +32,8 @@ pub struct Record<'a> {
     pub bytes_moved: u64,
     pub gb_per_s: f64,
     pub copy_gb_per_s: f64,
+    pub gflop_per_s: Option<f64>,
+    pub product_gflop_per_s: Option<f64>,
     pub bytes_touched: u64,
     pub fits_cache: bool,
     pub dispatches: usize,

@@ -7,29 +7,40 @@ use anyhow::Result;
 use super::case::{Case, shape_name};
 use super::record::{CACHE_BYTES, Record};
 
-/// A heading, whether only a wgpu device has the column, and its cell.
-type Figure = (&'static str, bool, fn(&Record) -> String);
+/// Which tables have a column.
+enum Shown {
+    Always,
+    OnWgpu,
+    WithProducts,
+}
 
-const FIGURES: [Figure; 13] = [
-    ("params", false, |record| with_prefix(record.case.workload.params() as f64)),
-    ("   MiB ", false, |record| {
+use Shown::{Always, OnWgpu, WithProducts};
+
+/// A heading, where it is shown, and its cell.
+type Figure = (&'static str, Shown, fn(&Record) -> String);
+
+const FIGURES: [Figure; 15] = [
+    ("params", Always, |record| with_prefix(record.case.workload.params() as f64)),
+    ("   MiB ", Always, |record| {
         let mark = if record.fits_cache { '*' } else { ' ' };
         format!("{:.1}{mark}", record.bytes_touched as f64 / f64::from(1 << 20))
     }),
-    ("step ms", false, |record| digits(record.median_ms)),
-    ("spread", false, |record| {
+    ("step ms", Always, |record| digits(record.median_ms)),
+    ("spread", Always, |record| {
         let [low, high] = record.quartiles_ms;
         format!("±{:.0}%", 50.0 * (high - low) / record.median_ms)
     }),
-    ("device ms", true, |record| record.gpu_ms.map_or("-".into(), digits)),
-    ("host ms", true, |record| record.host_ms.map_or("-".into(), digits)),
-    ("latency ms", true, |record| digits(record.latency_ms)),
-    ("params/s", false, |record| with_prefix(record.params_per_s)),
-    ("  GB/s", false, |record| digits(record.gb_per_s)),
-    ("ceiling ms", false, |record| digits(record.ceiling_ms)),
-    ("share", false, |record| format!("{:.0}%", 100.0 * record.ceiling_share)),
-    ("B/param", false, |record| format!("{:.2}", record.bytes_per_param)),
-    ("dispatches", true, |record| record.dispatches.to_string()),
+    ("device ms", OnWgpu, |record| record.gpu_ms.map_or("-".into(), digits)),
+    ("host ms", OnWgpu, |record| record.host_ms.map_or("-".into(), digits)),
+    ("latency ms", OnWgpu, |record| digits(record.latency_ms)),
+    ("params/s", Always, |record| with_prefix(record.params_per_s)),
+    ("  GB/s", Always, |record| digits(record.gb_per_s)),
+    ("GFLOP/s", WithProducts, |record| record.gflop_per_s.map_or("-".into(), digits)),
+    ("plain GFLOP/s", WithProducts, |record| record.product_gflop_per_s.map_or("-".into(), digits)),
+    ("ceiling ms", Always, |record| digits(record.ceiling_ms)),
+    ("share", Always, |record| format!("{:.0}%", 100.0 * record.ceiling_share)),
+    ("B/param", Always, |record| format!("{:.2}", record.bytes_per_param)),
+    ("dispatches", OnWgpu, |record| record.dispatches.to_string()),
 ];
 const LABELS: [&str; 4] = ["rule", "mode", "tensors", "shape"];
 
@@ -54,6 +65,7 @@ fn labels(case: &Case) -> Vec<String> {
 pub struct Table {
     json: bool,
     label_widths: [usize; LABELS.len()],
+    has_products: bool,
     has_heading: bool,
 }
 
@@ -66,7 +78,8 @@ impl Table {
                 *width = label.chars().count().clamp(*width, 80);
             }
         }
-        Self { json, label_widths, has_heading: false }
+        let has_products = cases.iter().any(|case| case.mode.group.rule.needs_matrices());
+        Self { json, label_widths, has_products, has_heading: false }
     }
 
     pub fn write(&mut self, record: &Record, out: &mut impl Write) -> Result<()> {
@@ -78,7 +91,11 @@ impl Table {
         let line = |label: &dyn Fn(usize) -> String, figure: &dyn Fn(&Figure) -> String| {
             let left =
                 (0..labels.len()).map(|at| format!("{:1$}", label(at), self.label_widths[at]));
-            let shown = FIGURES.iter().filter(|(_, needs_wgpu, _)| on_wgpu || !needs_wgpu);
+            let shown = FIGURES.iter().filter(|(_, shown, _)| match shown {
+                Always => true,
+                OnWgpu => on_wgpu,
+                WithProducts => self.has_products,
+            });
             let right = shown.map(|column| format!("{:>1$}", figure(column), column.0.len()));
             left.chain(right).collect::<Vec<_>>().join("  ")
         };

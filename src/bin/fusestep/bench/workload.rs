@@ -41,7 +41,7 @@ impl FromStr for Workload {
                 Some(model) => shapes.extend(model.into_iter().map(|shape| (1, shape))),
                 None => shapes.push(counted(part).with_context(|| {
                     format!(
-                        "{part:?} is not gpt2, resnet18, minilm, COUNTxELEMENTS like 1000x1024, or COUNTxROWSxCOLUMNS like 60x512x768"
+                        "{part:?} is not gpt2, gpt2-inner, resnet18, minilm, COUNTxELEMENTS like 1000x1024, or COUNTxROWSxCOLUMNS like 60x512x768"
                     )
                 })?),
             }
@@ -78,6 +78,17 @@ impl Workload {
             *shape = vec![elements(shape).div_ceil(row_len), row_len];
         }
         Ok(Self { row_len: Some(row_len), active_rows, ..Self::new(self.name, self.shapes)? })
+    }
+
+    /// Without its vectors and scalars.
+    pub fn matrices(mut self) -> Result<Self> {
+        self.shapes.retain(|(_, shape)| shape.len() > 1);
+        ensure!(
+            self.params() > 0,
+            "muon updates only matrices, and {:?} has none; give shapes like 200x64x64",
+            self.name
+        );
+        Ok(self)
     }
 
     /// Runs of equal tensors, as their count and their elements.

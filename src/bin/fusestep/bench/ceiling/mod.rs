@@ -5,6 +5,7 @@
 
 pub mod cpu;
 pub mod gpu;
+pub mod product;
 
 use std::ops::Range;
 

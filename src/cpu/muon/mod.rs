@@ -1,0 +1,5 @@
+//! Muon's iteration on the CPU.
+
+pub(super) mod matrices;
+#[cfg(feature = "cpu-muon")]
+mod products;
