@@ -18,7 +18,7 @@ pub(super) const JOB: usize = 1 << 16;
 /// What starting a job costs, in elements.
 const JOB_OVERHEAD: usize = 128;
 
-/// A run of one tensor's elements.
+/// A run of one tensor's elements, or all those of some small [neighbours](super::neighbours).
 #[derive(Default)]
 pub(super) struct Job<'a> {
     pub part: Part<'a>,
@@ -33,6 +33,8 @@ pub(super) struct Job<'a> {
 #[derive(Clone, Copy, Default)]
 pub(super) struct Part<'a> {
     pub position: usize,
+    /// How many tensors from that position on share the job.
+    pub tensors: usize,
     pub group: GroupId,
     pub row_len: usize,
     pub mask: Option<&'a [u32]>,
@@ -42,7 +44,26 @@ pub(super) struct Part<'a> {
     pub lent: Option<[bool; 2]>,
 }
 
+impl Part<'_> {
+    pub fn positions(&self) -> Range<usize> {
+        self.position..self.position + self.tensors
+    }
+}
+
 impl Job<'_> {
+    /// For the whole tensors at `positions`, which have `len` elements. It has no arrays yet.
+    pub fn whole(description: &Description, positions: Range<usize>, len: usize) -> Self {
+        let tensor = &description.tensors[positions.start];
+        let part = Part {
+            position: positions.start,
+            tensors: positions.len(),
+            group: tensor.group,
+            row_len: tensor.row_len() as usize,
+            ..Part::default()
+        };
+        Self { part, len, ..Self::default() }
+    }
+
     pub fn zero_grads(&mut self, run: Range<usize>) {
         let size = self.arrays[Array::Grads].len() / self.len;
         self.arrays[Array::Grads][run.start * size..run.end * size].fill(0);
@@ -67,14 +88,8 @@ pub(super) fn whole_tensors<'a>(
     description: &Description,
     lent: Vec<Lent<'a>>,
 ) -> Result<Vec<Job<'a>>> {
-    let whole = |(position, tensor): (usize, &Tensor)| {
-        let part = Part {
-            position,
-            group: tensor.group,
-            row_len: tensor.row_len() as usize,
-            ..Part::default()
-        };
-        Job { part, len: tensor.rows() as usize * part.row_len, ..Job::default() }
+    let whole = |(at, tensor): (usize, &Tensor)| {
+        Job::whole(description, at..at + 1, tensor.elements() as usize)
     };
     let mut jobs: Vec<_> = description.tensors.iter().enumerate().map(whole).collect();
     for lent in lent {
@@ -99,9 +114,19 @@ pub(super) fn complete<'a>(
     run: &'a Run<CpuHome>,
     store: &'a mut Store,
 ) -> Vec<Job<'a>> {
-    store.hand_out(|position, array, bytes| jobs[position].arrays[array] = bytes);
-    for (position, tensor, record) in run.tensors() {
-        let Job { part, len, arrays, .. } = &mut jobs[position];
+    // For the first position of each job, the job's place in the list and how many tensors it has.
+    let mut places = vec![(0_u32, 0_u32); run.records.len()];
+    for (place, job) in (0..).zip(&jobs) {
+        places[job.part.position] = (place, job.part.tensors as u32);
+    }
+    store.hand_out(
+        |position| places[position].1 as usize,
+        |position, array, bytes| jobs[places[position].0 as usize].arrays[array] = bytes,
+    );
+    for place in 0..jobs.len() {
+        let Job { part, len, arrays, .. } = &mut jobs[place];
+        let (tensor, record) =
+            (&run.description.tensors[part.position], &run.records[part.position]);
         part.mask = part.mask.or(record.home.mask.as_deref()).filter(|_| part.trains);
         if *len <= JOB {
             continue;

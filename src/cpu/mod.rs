@@ -10,6 +10,7 @@ mod loops;
 mod measure;
 mod moves;
 mod muon;
+mod neighbours;
 mod numbers;
 mod pool;
 mod prefetch;

@@ -1,5 +1,7 @@
 //! A step on the CPU: measure, decide, update.
 
+use std::ops::Range;
+
 use fearless_simd::Level;
 use rustc_hash::FxHashMap;
 
@@ -9,6 +11,7 @@ use super::lent::Lent;
 use super::loops::Tally;
 use super::measure;
 use super::muon::matrices::Matrices;
+use super::neighbours::neighbours;
 use super::numbers::{Numbers, prepare};
 use super::reductions::Reductions;
 use super::store::CpuHome;
@@ -26,10 +29,12 @@ use crate::step::status::{Decision, saturate};
 use crate::step::totals::Totals;
 
 /// Marks the tensors that train, and empties the jobs of those that the step leaves alone. Returns
-/// the positions of the former.
-fn assign_parts(run: &Run<CpuHome>, jobs: &mut [Job]) -> Result<Vec<usize>> {
+/// the positions of the former, job by job.
+fn assign_parts(run: &Run<CpuHome>, jobs: &mut [Job]) -> Result<Vec<Range<usize>>> {
     let (description, mut trained) = (&run.description, Vec::with_capacity(jobs.len()));
-    for ((position, tensor, record), job) in run.tensors().zip(jobs) {
+    for job in jobs {
+        let (tensor, record) =
+            (&description.tensors[job.part.position], &run.records[job.part.position]);
         let reaches_grads =
             tensor.storage == Storage::Owned || matches!(job.part.lent, Some([_, true]));
         job.part.trains = reaches_grads && !record.settings.frozen;
@@ -43,23 +48,37 @@ fn assign_parts(run: &Run<CpuHome>, jobs: &mut [Job]) -> Result<Vec<usize>> {
                 Some(mask) => description.check_mask(tensor, mask.len() as u64)?,
                 None => record.check_unmasked(tensor)?,
             }
-            trained.push(position);
+            trained.push(job.part.positions());
         }
     }
     Ok(trained)
 }
 
+/// Each tensor is summed by itself and added in order, so the norm does not depend on which share jobs.
 fn measure(level: Level, description: &Description, loss_scale: f32, jobs: &mut [Job]) -> Totals {
     let sums = each_batch(jobs, |batch| {
-        let mut runs = Vec::new();
-        let measure = |job: &mut Job| {
-            job.find_runs(level, &mut runs);
-            let format = description.live_group(job.part.group).precision.grads;
-            measure::totals(level, format, loss_scale, job.arrays[Array::Grads], &runs)
-        };
-        batch.map(measure).sum::<Totals>()
+        let (mut runs, mut sums) = (Vec::new(), Vec::new());
+        for job in batch {
+            let (format, grads) = (
+                description.live_group(job.part.group).precision.grads,
+                &*job.arrays[Array::Grads],
+            );
+            let mut add =
+                |runs: &[_]| sums.push(measure::totals(level, format, loss_scale, grads, runs));
+            if job.part.tensors == 1 {
+                job.find_runs(level, &mut runs);
+                add(&runs);
+                continue;
+            }
+            let mut run = 0..0;
+            for tensor in &description.tensors[job.part.positions()] {
+                run = run.end..run.end + tensor.elements() as usize;
+                add(std::slice::from_ref(&run));
+            }
+        }
+        sums
     });
-    sums.into_iter().sum()
+    sums.into_iter().flatten().sum()
 }
 
 /// By position, with a vector's worth of the first rates again, so that any vector's are one slice.
@@ -116,10 +135,15 @@ fn update<'a>(
 
 impl OnCpu {
     pub(super) fn step_lent(&mut self, run: &mut Run<CpuHome>, lent: Vec<Lent>) -> Result<()> {
-        let mut jobs = whole_tensors(&run.description, lent)?;
+        let shared = |(positions, len)| Job::whole(&run.description, positions, len);
+        let mut jobs = match lent.is_empty() {
+            true => neighbours(run, &self.store).map(shared).collect(),
+            false => whole_tensors(&run.description, lent)?,
+        };
         let trained = assign_parts(run, &mut jobs)?;
         let matrices = Matrices::new(run, &jobs)?;
-        self.provide_state(run, trained.iter().copied())?;
+        // Tensors that share a job have state already.
+        self.provide_state(run, trained.iter().map(|positions| positions.start))?;
         let mut jobs = complete(jobs, run, &mut self.store);
 
         let (description, options) = (&run.description, run.description.options);
@@ -162,20 +186,22 @@ impl OnCpu {
     }
 }
 
-fn count_step(run: &mut Run<CpuHome>, decision: &Decision, trained: &[usize]) {
-    for &position in trained {
-        let rule = &run.description.group_of(&run.description.tensors[position]).rule;
-        let Record { settings, home: CpuHome { counters, .. }, .. } = &mut run.records[position];
+fn count_step(run: &mut Run<CpuHome>, decision: &Decision, trained: &[Range<usize>]) {
+    for positions in trained {
+        let rule = &run.description.group_of(&run.description.tensors[positions.start]).rule;
+        let records = &mut run.records[positions.clone()];
+        let mut counters = records[0].home.counters;
         if !rule.declaration().running().is_empty() {
-            (_, counters.running) = prepare(rule, decision, settings.lr_scale, *counters);
+            (_, counters.running) = prepare(rule, decision, records[0].settings.lr_scale, counters);
         }
         counters.step = counters.step.saturating_add(1);
+        records.iter_mut().for_each(|record| record.home.counters = counters);
     }
 }
 
-fn keep_norms(run: &mut Run<CpuHome>, trained: &[usize], tallies: &[(usize, Tally)]) {
+fn keep_norms(run: &mut Run<CpuHome>, trained: &[Range<usize>], tallies: &[(usize, Tally)]) {
     let mut sums = vec![None; run.records.len()];
-    trained.iter().for_each(|&position| sums[position] = Some(Tally::default()));
+    trained.iter().for_each(|positions| sums[positions.clone()].fill(Some(Tally::default())));
     for &(position, tally) in tallies {
         sums[position] = sums[position].map(|sum| sum + tally);
     }

@@ -30,6 +30,24 @@ pub struct CpuHome {
     pub(super) mask: Option<Vec<u32>>,
 }
 
+impl CpuHome {
+    /// Whether both tensors are in the same banks, and have come equally far.
+    pub(super) fn goes_with(&self, other: &Self) -> bool {
+        let progress = |Counters { step, running, .. }: Counters| (step, running);
+        self.banks == other.banks && progress(self.counters) == progress(other.counters)
+    }
+}
+
+/// Where an array of `len` bytes may start.
+fn alignment(len: u64) -> u64 {
+    if len >= PAGE { CACHE_LINE } else { 4 }
+}
+
+/// Whether a new bank leaves no padding between neighbours' arrays of these many bytes.
+pub(super) fn lie_end_to_end(first: u64, second: u64) -> bool {
+    second > 0 && alignment(first) >= alignment(second) && first.is_multiple_of(alignment(second))
+}
+
 // An absent array is an empty slice, whose address need not be aligned.
 pub(super) fn cast<E: Pod>(bytes: &[u8]) -> &[E] {
     if bytes.is_empty() { &[] } else { bytemuck::cast_slice(bytes) }
@@ -75,7 +93,7 @@ impl Bank {
             if is_large && entries.last().is_none_or(|last| last.array != array) {
                 end += (array.index() as u64 * SKEW).wrapping_sub(end) % PAGE;
             }
-            let start = end.next_multiple_of(if len >= PAGE { CACHE_LINE } else { 4 });
+            let start = end.next_multiple_of(alignment(len));
             end = start + len;
             entries.push(Entry { position, array, range: start as usize..end as usize });
         }
@@ -187,15 +205,27 @@ impl Store {
         &mut array.unwrap_or_default()[byte_range(&run.description, span)]
     }
 
-    /// Gives `take` every array of every tensor, with the tensor's position.
-    pub fn hand_out<'a>(&'a mut self, mut take: impl FnMut(usize, Array, &'a mut [u8])) {
+    /// Whether no tensor has left the banks that this one is in.
+    pub fn has_no_gaps(&self, home: &CpuHome) -> bool {
+        home.banks.iter().flatten().all(|key| self.banks[key].freed == 0)
+    }
+
+    /// Gives `take` every array of every tensor, with the tensor's position. `together` says how many
+    /// neighbours from a position on are to come as one. Their arrays must lie end to end.
+    pub fn hand_out<'a>(
+        &'a mut self,
+        together: impl Fn(usize) -> usize,
+        mut take: impl FnMut(usize, Array, &'a mut [u8]),
+    ) {
         for Bank { memory, entries, .. } in self.banks.values_mut() {
-            let (mut rest, mut passed) = (&mut memory[..], 0);
-            for Entry { position, array, range } in entries {
-                let bytes;
-                (bytes, rest) = rest[range.start - passed..].split_at_mut(range.len());
-                take(*position, *array, bytes);
-                passed = range.end;
+            let (mut rest, mut passed, mut entries) = (&mut memory[..], 0, &entries[..]);
+            while let [Entry { position, array, range }, ..] = entries {
+                let count = together(*position);
+                let end = entries[count - 1].range.end;
+                let taken =
+                    rest.split_off_mut(..end - passed).expect("entries lie within their bank");
+                take(*position, *array, &mut taken[range.start - passed..]);
+                (passed, entries) = (end, &entries[count..]);
             }
         }
     }

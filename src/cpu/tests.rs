@@ -107,3 +107,42 @@ fn the_guarded_loop_gives_the_bits_of_the_fast_one() {
         }
     }
 }
+
+#[test]
+fn tensors_that_share_a_job_get_the_bits_of_separate_ones() {
+    for seed in 0..20 {
+        // Lending anything gives each tensor a job of its own.
+        let [shared, separate] = [false, true].map(|lends| {
+            let mut random = fastrand::Rng::with_seed(seed);
+            let mut description = Description::new(NAdam::default());
+            description.options.max_grad_norm = Some(1.0);
+            let groups = [GroupId::default(), description.add_group(Sgd::default())];
+            let mut ids = Vec::new();
+            for index in 0..60 {
+                let len = random.choice([0, 1, 7, 7, 16, 1023, 1024, 1024, 1025, 30_000]).unwrap();
+                let tensor = Tensor::new(index.to_string(), [len]).group(groups[index / 20 % 2]);
+                ids.push(description.add_tensor(tensor));
+            }
+            let mut optimizer = CpuOptimizer::new(description).unwrap();
+            for step in 0..6 {
+                for &id in &ids {
+                    let len = optimizer.description().tensor(id).unwrap().elements();
+                    let grads: Vec<_> = (0..len).map(|_| random.f32() - 0.5).collect();
+                    optimizer.write_grads(id, &grads).unwrap();
+                    optimizer.set_frozen(id, random.u32(..30) == 0).unwrap();
+                }
+                optimizer.set_lr_scale(ids[random.usize(..50)], 0.5).unwrap();
+                if step == 3 {
+                    optimizer.remove_tensors(&[ids.remove(random.usize(..50))]).unwrap();
+                }
+                let lent = lends.then(|| Lent::new(ids[0]));
+                optimizer.step_lent(lent).unwrap();
+                let jobs = super::neighbours::neighbours(&optimizer.run, &optimizer.backend.store);
+                assert!(step > 0 || jobs.count() < 55);
+            }
+            let state = optimizer.read_state(&ids).unwrap();
+            (optimizer.read_weights(&ids).unwrap(), state, optimizer.report().unwrap())
+        });
+        assert!(shared == separate, "seed {seed}");
+    }
+}
