@@ -10,6 +10,8 @@ pub(crate) struct Fit<'a> {
     state: StateFormat,
     rule: &'static str,
     arrays: Vec<&'static str>,
+    /// Whether elements share some of them.
+    pooled: &'static str,
     /// How an update reaches 16-bit weights.
     store: &'static str,
 }
@@ -23,13 +25,16 @@ impl<'a> Fit<'a> {
             Precision { rounding: Rounding::Stochastic, .. } => " and stochastic rounding",
         };
         let Precision { params, state, .. } = precision;
-        Self { shape, params, state, rule: rule.name(), arrays: rule.state_names(), store }
+        let (arrays, shapes): (Vec<_>, Vec<_>) = rule.state_shapes(shape).into_iter().unzip();
+        let is_pooled = shapes.iter().any(|own| !own.is_empty() && own != shape);
+        let pooled = if is_pooled { " (pooled)" } else { "" };
+        Self { shape, params, state, rule: rule.name(), arrays, pooled, store }
     }
 }
 
 impl std::fmt::Display for Fit<'_> {
     fn fmt(&self, out: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        let Self { shape, params, state, rule, arrays, store } = self;
-        write!(out, "{params} {shape:?} with {rule}'s {arrays:?} in {state}{store}")
+        let Self { shape, params, state, rule, arrays, pooled, store } = self;
+        write!(out, "{params} {shape:?} with {rule}'s {arrays:?}{pooled} in {state}{store}")
     }
 }

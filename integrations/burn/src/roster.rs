@@ -191,7 +191,7 @@ impl Roster {
         let Member { parameter: old, tensor, group, .. } = &self.members[&parameter.id];
         let (tensor, description) = (*tensor, self.core.description());
         let [held, wanted] = [*description.group(*group)?, config.group_of(parameter)]
-            .map(|Group { rule, .. }| (rule.name(), rule.state_names()));
+            .map(|Group { rule, .. }| (rule.name(), rule.state_shapes(parameter.shape.as_slice())));
         let carries = old.shape == parameter.shape && held == wanted;
         let has_average = carries && description.options.ema_decay.is_some();
         let state = carries.then(|| self.core.read_state(tensor)).transpose()?;

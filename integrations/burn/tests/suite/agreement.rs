@@ -5,10 +5,10 @@ use burn::optim::momentum::MomentumConfig;
 use burn::optim::{
     AdaGradConfig, AdamConfig, AdamWConfig, GradientsParams, LionConfig, RmsPropConfig, SgdConfig,
 };
-use fusestep_burn::FusedConfig;
 use fusestep_burn::fusestep::{
     self, Adagrad, Adam, AdamW, Description, Lion, Reference, RmsProp, Rule, Sgd, StepOptions,
 };
+use fusestep_burn::{FusedConfig, FusedOptimizer};
 
 use crate::support::*;
 
@@ -100,6 +100,46 @@ fn random_runs_follow_the_reference() {
             for (name, expected) in &expected.arrays {
                 assert_close(&got.arrays[name], expected, 1e-6);
             }
+        }
+    }
+}
+
+#[test]
+fn every_rule_follows_the_reference_through_a_checkpoint() {
+    const SHAPES: [[usize; 2]; 3] = [[5, 7], [40, 12], [3, 1]];
+    let by_row = AdamW { row_moments: true, ..Default::default() };
+    // Muon iterates on whole matrices, and is not held to this tolerance.
+    let rules = Rule::all().into_iter().filter(|rule| rule.name() != "muon");
+    for rule in rules.chain([by_row.into()]) {
+        println!("{rule:?}");
+        let (start, mut description) = (model(&SHAPES), Description::new(rule.with_lr(LR)));
+        let add = |index: usize| {
+            description.add_tensor(fusestep::Tensor::new(index.to_string(), SHAPES[index]))
+        };
+        let ids = [0, 1, 2].map(add);
+        let mut reference = Reference::new(description).unwrap();
+        for (&id, param) in ids.iter().zip(&start) {
+            reference.write_weights(id, &values(param)).unwrap();
+        }
+        for step in 0..4 {
+            for (index, &id) in ids.iter().enumerate() {
+                reference.write_grads(id, &values(&gradient(step, index, SHAPES[index]))).unwrap();
+            }
+            reference.step().unwrap();
+        }
+
+        let mut first = optimizer(FusedConfig::new(rule));
+        let halfway = train(&mut first, start, 0..2);
+        let mut second = loaded(FusedConfig::new(rule), &first.to_bytes().unwrap());
+        let evaluated =
+            |of: &mut FusedOptimizer, model: &Model| weights(&of.for_evaluation(model).unwrap());
+        assert_eq!(evaluated(&mut second, &halfway), evaluated(&mut first, &halfway));
+        let model = train(&mut second, halfway, 2..4);
+        assert_close(&weights(&model), &reference.read_weights(&ids).unwrap().concat(), 1e-5);
+        let expected = reference.read_evaluation_weights(&ids).unwrap().concat();
+        assert_close(&evaluated(&mut second, &model), &expected, 1e-5);
+        for (name, expected) in &reference.read_state(ids[1]).unwrap().arrays {
+            assert_close(&state(&second, "1").arrays[name], expected, 1e-5);
         }
     }
 }
