@@ -1,6 +1,6 @@
 // Loads the WebAssembly, once.
 
-import instantiate from "./generated/glue.js";
+import instantiate, { initSync } from "./generated/glue.js";
 
 /** Where the WebAssembly is, or the WebAssembly itself. */
 export type WasmSource = string | URL | BufferSource | WebAssembly.Module;
@@ -17,7 +17,9 @@ async function load(source: WasmSource): Promise<void> {
   const isFile = source instanceof URL && source.protocol === "file:";
   try {
     const files = isFile ? process?.getBuiltinModule?.("node:fs/promises") : undefined;
-    await instantiate({ module_or_path: files ? await files.readFile(source as URL) : source });
+    // `instantiate` looks at `Response`, which makes Node load its HTTP client and add a global.
+    if (files) initSync({ module: await WebAssembly.compile(await files.readFile(source as URL)) });
+    else await instantiate({ module_or_path: source });
   } catch (cause) {
     loading = undefined;
     const advice = "if fusestep.wasm is served from elsewhere, give `init` its address";
