@@ -72,14 +72,32 @@ export function json(name: string, options: object): string {
   });
 }
 
-/** `current`, which is JSON, with the keys that `changes` has. */
+/** `current`, which is JSON, with the keys that `changes` has, also within a dynamic loss scale. */
 export function merged(name: string, current: string, changes: object): object {
-  return { ...JSON.parse(current), ...JSON.parse(json(name, changes)) };
+  const [old, given] = [JSON.parse(current), JSON.parse(json(name, changes))];
+  if (classOf(old.loss_scale) === "Object" && classOf(given.loss_scale) === "Object") {
+    given.loss_scale = { ...old.loss_scale, ...given.loss_scale };
+  }
+  return { ...old, ...given };
+}
+
+/**
+ * Copying a detached array throws. Inside the WebAssembly, that would leave the optimizer locked
+ * for good.
+ */
+function attached<T extends Float32Array | Uint32Array>(name: string, values: T): T {
+  try {
+    values.at(0);
+  } catch {
+    const causes = "its buffer has been transferred, unmapped or resized";
+    throw new TypeError(`\`${name}\` has lost its memory: ${causes}`);
+  }
+  return values;
 }
 
 export function floats(name: string, values: Values): Float32Array {
   const kind = classOf(values);
-  if (kind === "Float32Array") return values as Float32Array;
+  if (kind === "Float32Array") return attached(name, values as Float32Array);
   // An array of integers may hold the bits of 16-bit floats, so it is not taken for numbers.
   if (kind === "Float64Array" || kind === "Float16Array") return Float32Array.from(values);
   if (kind !== "Array") throw wrongType(name, "a Float32Array or an array of numbers", values);
@@ -88,7 +106,7 @@ export function floats(name: string, values: Values): Float32Array {
 
 export function words(name: string, values: Uint32Array | readonly number[]): Uint32Array {
   const kind = classOf(values);
-  if (kind === "Uint32Array") return values as Uint32Array;
+  if (kind === "Uint32Array") return attached(name, values as Uint32Array);
   if (kind !== "Array") throw wrongType(name, "a Uint32Array or an array of numbers", values);
   return Uint32Array.from(values, (value) => whole(`each of ${name}`, value));
 }

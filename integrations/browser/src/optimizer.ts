@@ -273,7 +273,7 @@ export class Optimizer {
     });
   }
 
-  /** Changes the step options that are given. With another schedule, it waits. */
+  /** Changes the step options that are given. A `schedule` replaces the whole old one, and waits. */
   async setOptions(changes: T.StepOptions): Promise<void> {
     const session = this.#session;
     const current = session.look((core) => core.options());

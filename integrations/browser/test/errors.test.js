@@ -118,6 +118,23 @@ test("a bad call is refused, and the run goes on as if it had not been made", as
   assert.deepEqual(await snapshot(optimizer), await snapshot(twin.optimizer));
 });
 
+test("an array whose memory is gone is refused, and the run goes on", async (context) => {
+  const [{ optimizer }, twin] = [await started(context), await started(context)];
+  const memory = new ArrayBuffer(16);
+  const [floats, words] = [new Float32Array(memory), new Uint32Array(memory)];
+  structuredClone(memory, { transfer: [memory] });
+  const calls = [
+    () => optimizer.writeGrads("w", floats),
+    () => optimizer.writeState("w", { step: 1, arrays: { exp_avg: floats, exp_avg_sq: floats } }),
+    () => optimizer.setColumnRates("w", floats),
+    () => optimizer.writeMask("w", words),
+    () => optimizer.resizeRows("w", words),
+  ];
+  for (const call of calls) await assertRefused(call, /has lost its memory/);
+  await Promise.all([optimizer.step(), twin.optimizer.step()]);
+  assert.deepEqual(await snapshot(optimizer), await snapshot(twin.optimizer));
+});
+
 test("overlapping ranges are refused before anything is recorded", async (context) => {
   const { optimizer, weights } = await started(context);
   const before = await snapshot(optimizer);

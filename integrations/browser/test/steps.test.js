@@ -128,6 +128,13 @@ test("a schedule runs, restarts and changes", async (context) => {
   assert.equal(optimizer.description().options.seed, 3);
 });
 
+test("changing one option of a dynamic loss scale keeps the others", async (context) => {
+  const loss_scale = { init_scale: 4, growth_factor: 2, backoff_factor: 0.25, growth_interval: 7 };
+  const optimizer = await make(context, SUBTRACT, { w: [1] }, { loss_scale });
+  await optimizer.setOptions({ loss_scale: { growth_factor: 3 } });
+  assert.deepEqual(optimizer.description().options.loss_scale, { ...loss_scale, growth_factor: 3 });
+});
+
 test("16-bit weights in the caller's buffer take 8-bit state", async (context) => {
   const precision = { params: "bf16", grads: "bf16", state: "int8", rounding: "nearest" };
   const group = { rule: "adam", lr: 0.5, precision };
