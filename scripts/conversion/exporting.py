@@ -58,8 +58,10 @@ class Export:
             # PyTorch's default is the epsilon of the weights' dtype, and ours of f32.
             first, second = options["eps"]
             first = torch.finfo(torch.float32).eps if first is None else first
-            dtype = self.checkpoint.arrays.get(f"master/{name}", weights).dtype
-            options["eps"] = None if first == torch.finfo(dtype).eps else first, second
+            # With master weights, the model that takes them may have either dtype.
+            has_master = f"master/{name}" in self.checkpoint.arrays
+            is_default = first == torch.finfo(weights.dtype).eps and not has_master
+            options["eps"] = None if is_default else first, second
         return options | {"lr": options["lr"] * self._lr_scale(name)}
 
     def _saved_rule(self, name: str) -> Json:

@@ -91,7 +91,9 @@ fn the_guarded_loop_gives_the_bits_of_the_fast_one() {
     // Runs that are listed by vector, and runs that get a tile each and start anywhere.
     let masks: [Vec<u32>; 2] = [2, 150].map(|odds| (0..LEN).map(|_| random.u32(..odds)).collect());
     let is_local = |group: &Group| {
-        group.precision.state != StateFormat::Int8 && !group.rule.needs_whole_tensors()
+        group.precision.state != StateFormat::Int8
+            && group.rule.supports_rows()
+            && !group.rule.needs_whole_tensors()
     };
     for group in groups().filter(is_local) {
         let run = |mask| trained(Level::new(), group, StepOptions::default(), mask);

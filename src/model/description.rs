@@ -291,9 +291,9 @@ impl Description {
     /// Checks that the tensor's rows can be told apart in its state.
     pub(crate) fn check_rows(&self, tensor: &Tensor) -> Result<()> {
         let (row_len, rule) = (tensor.row_len(), &self.group_of(tensor).rule);
-        if !rule.supports_rows() {
+        if let Some(reason) = rule.declaration().needs_all_rows {
             return Err(tensor.invalid(format!(
-                "{} takes means over all rows, so it cannot mask or resize them; use Adam with `row_moments`",
+                "{} {reason}, so it cannot mask or resize them; use Adam, with `row_moments` for less state",
                 rule.name()
             )));
         }

@@ -64,6 +64,7 @@ impl Kernel for Adafactor {
     const NAME: &str = "adafactor";
     const SHADER: &str = include_str!("../../shaders/rules/adafactor.wgsl");
     // A fresh gradient is divided by the rounded root, which no 8-bit ratio bounds.
+    const NEEDS_ALL_ROWS: Option<&str> = Some("takes means over all rows");
     const STATE: &[StateArray] =
         &[StateArray::non_negative("variance").narrowest(StateFormat::Bf16)];
     const POOLING: Option<Pooling> =

@@ -55,6 +55,7 @@ impl Options for Asgd {
 impl Kernel for Asgd {
     const NAME: &str = "asgd";
     const SHADER: &str = include_str!("../../shaders/rules/asgd.wgsl");
+    const NEEDS_ALL_ROWS: Option<&str> = Some("averages every row over all of the tensor's steps");
     const STATE: &[StateArray] = &[
         // An average over many steps moves by less than 16 bits can hold.
         StateArray::signed("ax").in_f32(),

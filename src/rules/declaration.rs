@@ -173,6 +173,9 @@ pub(crate) trait Kernel {
     /// Whether each tensor first goes through an [`Iteration`] as a matrix. [`apply`](Self::apply)
     /// then gets an element of the result in the place of `column`.
     const ITERATES: bool = false;
+    /// For a rule that is wrong on rows which miss steps or come late: what it does, in words that
+    /// follow its name in the error. It then takes neither masks nor resizing.
+    const NEEDS_ALL_ROWS: Option<&str> = None;
 
     /// Computes what depends only on the tensor's step, once for all its elements. This gives the
     /// fields of the shader's `Scalars`, and moves the running scalars on.
@@ -210,6 +213,7 @@ pub(crate) struct Declaration {
     pub pooling: Option<Pooling>,
     pub rate_factor: Option<RateFactor>,
     pub iterates: bool,
+    pub needs_all_rows: Option<&'static str>,
     pub prepare: Prepare,
 }
 
@@ -225,6 +229,7 @@ impl Declaration {
             pooling: K::POOLING,
             rate_factor: K::RATE_FACTOR,
             iterates: K::ITERATES,
+            needs_all_rows: K::NEEDS_ALL_ROWS,
             prepare: K::prepare,
         }
     }

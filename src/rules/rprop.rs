@@ -55,6 +55,8 @@ impl Options for Rprop {
 impl Kernel for Rprop {
     const NAME: &str = "rprop";
     const SHADER: &str = include_str!("../../shaders/rules/rprop.wgsl");
+    const NEEDS_ALL_ROWS: Option<&str> =
+        Some("starts every row's step size from the tensor's first rate");
     const STATE: &[StateArray] = &[
         // In 8 bits a small gradient beside large ones would lose its sign.
         StateArray::signed("prev").narrowest(StateFormat::Bf16),

@@ -90,6 +90,7 @@ impl Options for ScheduleFreeAdamW {
 impl Kernel for ScheduleFreeAdamW {
     const NAME: &str = "schedule_free_adamw";
     const SHADER: &str = include_str!("../../shaders/rules/schedule_free.wgsl");
+    const NEEDS_ALL_ROWS: Option<&str> = Some("averages every row over all of the tensor's steps");
     const STATE: &[StateArray] = &[
         // A fresh gradient is divided by the rounded root, which no 8-bit ratio bounds.
         StateArray::non_negative("exp_avg_sq").narrowest(StateFormat::Bf16),

@@ -175,7 +175,7 @@ impl Rule {
 
     /// Whether its tensors can have their rows masked and resized.
     pub fn supports_rows(&self) -> bool {
-        !self.is_factored()
+        self.declaration().needs_all_rows.is_none()
     }
 
     /// Where the running scalars start.

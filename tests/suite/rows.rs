@@ -288,3 +288,17 @@ on_both! {
         }
     }
 }
+
+on_both! {
+    // With a mask, their averages missed the hidden steps, and Rprop's late rows ignored the schedule.
+    fn rules_that_need_every_step_refuse_masks_and_resizing(new) {
+        for name in ["asgd", "rprop", "schedule_free_adamw"] {
+            let (description, [id]) = describe(Rule::named(name).unwrap(), StepOptions::default(), [&[2, 3]]);
+            let mut optimizer = new(description).unwrap();
+            for result in [optimizer.write_mask(id, Some(&[1, 0])), optimizer.resize(&[id], &[0])] {
+                let message = result.unwrap_err().to_string();
+                assert!(message.contains(name) && message.contains("mask or resize"), "{message}");
+            }
+        }
+    }
+}
