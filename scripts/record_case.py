@@ -38,6 +38,10 @@ with suppress(ImportError):
     from schedulefree import AdamWScheduleFree
 
     RULES[SCHEDULE_FREE] = AdamWScheduleFree
+MUON = "muon"
+# Older releases of PyTorch lack it.
+with suppress(AttributeError):
+    RULES[MUON] = optim.Muon
 _RULE_NAMES = {cls: name for name, cls in RULES.items()} | {optim.SparseAdam: "adam"}
 _NOT_MATHEMATICAL = {"params", "foreach", "fused", "capturable", "differentiable"}
 
@@ -91,6 +95,9 @@ class Recorder:
         """The case so far, expecting the present weights and state, plus `keys`."""
         if not all(group.get("train_mode", True) for _, group, _ in self._groups()):
             raise ValueError("a case expects the training weights: call train() first")
+        has_muon = any(options["rule"] == MUON for options in self._first)
+        if has_muon and "tolerance" not in self._settings | keys:
+            raise ValueError("PyTorch's Muon iterates in bf16: give a tolerance")
         expect, expect_state = {}, {}
         for optimizer, name, param in self._params():
             expect[name] = param
@@ -249,7 +256,8 @@ def _numbers(tensor: Tensor) -> list[float | str]:
 def main() -> None:
     parser = argparse.ArgumentParser(description="Record a rule on random gradients.")
     parser.add_argument("output", type=Path, help="the case file to write")
-    parser.add_argument("--rule", type=str.lower, choices=RULES, default="adam")
+    on_vectors = [rule for rule in RULES if rule != MUON]
+    parser.add_argument("--rule", type=str.lower, choices=on_vectors, default="adam")
     parser.add_argument(
         "--options", type=json.loads, default={}, help="such as '{\"lr\": 0.1}'"
     )

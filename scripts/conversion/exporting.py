@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from itertools import islice
 
 import torch
-from record_case import RULES, SCHEDULE_FREE, Json, plain_option
+from record_case import MUON, RULES, SCHEDULE_FREE, Json, plain_option
 from torch import Tensor
 
 from . import schedule_free
@@ -30,6 +30,11 @@ class Export:
         if len(rules) != 1:
             raise ValueError("a torch.optim optimizer needs tensors, all with one rule")
         self.rule: str = rules.pop()
+        for name, member in self.members.items():
+            if self.rule == MUON and len(member["shape"]) != 2:
+                raise ValueError(
+                    f"{name!r} has more dimensions than PyTorch's Muon takes"
+                )
         self.origin: Json = self.manifest.get("origin") or {}
         if self.rule == SCHEDULE_FREE:
             self._add_group_counts()
@@ -79,7 +84,7 @@ class Export:
     def new_run(self, names: Sequence[str] | None) -> Json:
         """`names` orders the parameters, and so their groups."""
         layout = self._layout(list(names or self.original_names() or self.members))
-        defaults = RULES[self.rule]([torch.zeros(())]).defaults
+        defaults = RULES[self.rule]([torch.zeros(1, 1)]).defaults
         ids = iter(range(len(self.members)))
         groups = [
             defaults

@@ -79,7 +79,7 @@ def to_checkpoint(
 
 
 def _steps(state: Json) -> int:
-    """SGD keeps no count, and needs to know only whether it has stepped."""
+    """SGD and Muon keep no count, and need to know only whether they have stepped."""
     return int(state.get("step", any(x is not None for x in state.values())))
 
 

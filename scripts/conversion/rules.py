@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from record_case import RULES, SCHEDULE_FREE, Json, default_options, plain_option
+from record_case import MUON, RULES, SCHEDULE_FREE, Json, default_options, plain_option
 
 
 @dataclass(frozen=True)
@@ -23,6 +23,7 @@ class State:
 _ADAM = State({"exp_avg": None, "exp_avg_sq": None, "max_exp_avg_sq": "amsgrad"})
 STATE = {
     "sgd": State({"momentum_buffer": "momentum"}, counts_steps=False),
+    MUON: State({"momentum_buffer": None}, counts_steps=False),
     "adam": _ADAM,
     "adamw": _ADAM,
     "nadam": State({"exp_avg": None, "exp_avg_sq": None}, ("mu_product",)),
@@ -72,6 +73,8 @@ def rule_of(groups: list[Json], states: Iterable[Json]) -> str:
     """A state dict does not record its rule, but its options usually give it away."""
     if "train_mode" in groups[0]:
         _check_installed(SCHEDULE_FREE)
+    if "ns_steps" in groups[0]:
+        _check_installed(MUON)
     rules = _fitting_rules(groups[0])
     decoupled = {group.get("decoupled_weight_decay") for group in groups}
     if rules == ["adam", "adamw"] and None not in decoupled:

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[2] / "scripts"))
-from record_case import RULES, Json, state_arrays
+from record_case import MUON, RULES, Json, state_arrays
 
 ELEMENTS = 4099
 RATE = 0.01
@@ -66,7 +66,8 @@ def main() -> None:
     print(f"PyTorch {torch.__version__}, median of {seeds} seeds, after N steps:\n")
     print("| rule | options | array |", " | ".join(map(str, CHECKPOINTS)), "|")
     print("| --- | --- | --- |" + " ---: |" * len(CHECKPOINTS))
-    for rule in RULES:
+    # Muon iterates in bf16, whatever the dtype of its weights.
+    for rule in (rule for rule in RULES if rule != MUON):
         variants: dict[str, Json] = {"defaults": {}}
         variants |= {name: COMMON | own for of, name, own in ALL_OPTIONS if of == rule}
         for label, options in variants.items():

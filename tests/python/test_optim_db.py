@@ -5,11 +5,19 @@ import subprocess
 
 import pytest
 import torch
-from record_case import RULES, SCHEDULE_FREE, Recorder, default_options, plain_option
+from record_case import (
+    MUON,
+    RULES,
+    SCHEDULE_FREE,
+    Recorder,
+    default_options,
+    plain_option,
+)
 from support import FUSESTEP, fusestep
 from torch.testing._internal.common_optimizers import OptimizerErrorEnum, optim_db
 
-NAMES = {cls: name for name, cls in RULES.items() if name != SCHEDULE_FREE}
+# Muon takes only matrices, and PyTorch iterates it in bf16.
+NAMES = {cls: name for name, cls in RULES.items() if name not in (MUON, SCHEDULE_FREE)}
 TABLE = [info for info in optim_db if info.optim_cls in NAMES]
 SHAPES = [(5, 12), (2, 3, 4), (19,), ()]
 

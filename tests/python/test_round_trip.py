@@ -7,7 +7,7 @@ import torch
 from conversion.checkpoint import Checkpoint
 from conversion.rules import STATE
 from convert_checkpoint import from_torch, to_torch
-from record_case import RULES, SCHEDULE_FREE, make_optimizer
+from record_case import MUON, RULES, SCHEDULE_FREE, make_optimizer
 from safetensors.torch import load_file, save_file
 from support import ROOT, case_tensors, fusestep, manifest, resume
 
@@ -29,8 +29,9 @@ SETTINGS = [
     ("rprop", {"etas": (0.4, 1.5), "step_sizes": (0.005, 0.05)}),
     ("adafactor", {"beta2_decay": -0.5, "eps": (0.3, 0.8), "weight_decay": 0.1}),
 ]
-# Schedule-Free counts for whole groups, so it has tests of its own.
-SETTINGS = [(rule, options) for rule, options in SETTINGS if rule != SCHEDULE_FREE]
+# Schedule-Free counts for whole groups and Muon takes only matrices, so they have
+# tests of their own.
+SETTINGS = [x for x in SETTINGS if x[0] not in (SCHEDULE_FREE, MUON)]
 
 
 def random(seed):
