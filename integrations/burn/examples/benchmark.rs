@@ -1,4 +1,4 @@
-//! Times one AdamW step of Burn and of fusestep on the same device, from the call to completion.
+//! Times one step of Burn and of fusestep on the same device, from the call to completion.
 
 #[allow(dead_code, reason = "only the model's tensors are used")]
 #[path = "transformer/model.rs"]
@@ -16,18 +16,21 @@ use burn::tensor::DeviceKind;
 use clap::Parser;
 
 use model::Transformer;
-use optimizer::Optimizer;
+use optimizer::{LR, Optimizer, Rule};
 
 const WARM_UP_STEPS: u16 = 3;
 /// The two optimizers must end this close, or the times would compare different work.
 const TOLERANCE: f32 = 1e-4;
 
-/// Times an AdamW step through the adapter beside Burn's own.
+/// Times a step through the adapter beside Burn's own.
 #[derive(Parser)]
 struct Arguments {
     /// Timed steps for each optimizer and workload.
     #[arg(long, default_value_t = 21, value_parser = clap::value_parser!(u16).range(1..=10_000))]
     steps: u16,
+    /// Time only the transformer, with its inner matrices under Muon in place of AdamW.
+    #[arg(long)]
+    muon: bool,
     /// Keep a clone of the model during each step, as `Learner` does.
     #[arg(long)]
     cloned: bool,
@@ -55,6 +58,8 @@ impl ModuleVisitor for Values {
 
 struct Bench {
     arguments: Arguments,
+    rule: Rule,
+    rule_name: &'static str,
     device: Device,
     device_name: String,
 }
@@ -67,7 +72,7 @@ impl Bench {
         self.device.sync()?;
         let start = Instant::now();
         let clone = self.arguments.cloned.then(|| model.clone());
-        let model = optimizer.step(model, gradients.0);
+        let model = optimizer.step(LR, model, gradients.0);
         drop(clone);
         self.device.sync()?;
         Ok((model, start.elapsed().as_secs_f64() * 1e3))
@@ -75,7 +80,8 @@ impl Bench {
 
     /// The optimizers take turns, so that a change in the machine's speed falls on both.
     fn compare<M: Module>(&self, workload: &str, model: M) -> Result<()> {
-        let (mut burn, mut fused) = (Optimizer::burn(), Optimizer::fused(&self.device)?);
+        let (mut burn, mut fused) =
+            (Optimizer::burn(self.rule), Optimizer::fused(self.rule, &self.device)?);
         let mut models = [model.clone(), model];
         let mut times = [Vec::new(), Vec::new()];
         for step in 0..WARM_UP_STEPS + self.arguments.steps {
@@ -115,7 +121,7 @@ impl Bench {
         }
         for (peer, median_ms) in [("burn", burn_ms), ("fusestep-burn", fused_ms)] {
             let line = serde_json::json!({
-                "peer": peer, "rule": "adamw", "workload": workload, "device": self.device_name, "median_ms": median_ms,
+                "peer": peer, "rule": self.rule_name, "workload": workload, "device": self.device_name, "median_ms": median_ms,
             });
             println!("{line}");
         }
@@ -127,9 +133,14 @@ fn main() -> Result<()> {
     let device = Device::wgpu(DeviceKind::DefaultDevice).autodiff();
     fusestep_burn::attach(&device)?;
     let device_name = device.identity().context("the device has no name")?.name;
+    let (rule, rule_name) =
+        if arguments.muon { (Rule::Muon, "muon") } else { (Rule::AdamW, "adamw") };
     if !arguments.json {
         let fusion = if cfg!(feature = "fusion") { "on" } else { "off" };
-        println!("AdamW on {device_name}, fusion {fusion}; median of {} steps\n", arguments.steps);
+        println!(
+            "{rule_name} on {device_name}, fusion {fusion}; median of {} steps\n",
+            arguments.steps
+        );
         println!("| workload | Burn, ms | fusestep, ms | speed-up |\n| --- | --- | --- | --- |");
     }
     let tensors = |count: usize, len: usize| -> Vec<Param<Tensor<1>>> {
@@ -137,7 +148,10 @@ fn main() -> Result<()> {
             .map(|_| Initializer::Uniform { min: -1.0, max: 1.0 }.init([len], &device))
             .collect()
     };
-    let bench = Bench { arguments, device: device.clone(), device_name };
+    let bench = Bench { arguments, rule, rule_name, device: device.clone(), device_name };
+    if rule == Rule::Muon {
+        return bench.compare("transformer", Transformer::new(&device));
+    }
     bench.compare("1000x1024", tensors(1000, 1024))?;
     bench.compare("transformer", Transformer::new(&device))?;
     bench.compare("1x16M", tensors(1, 1 << 24))

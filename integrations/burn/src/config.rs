@@ -2,9 +2,9 @@
 
 use burn::module::ParamGroup;
 use burn::tensor::Device;
-use fusestep::{Description, Group, Precision, StepOptions};
+use fusestep::{Description, Group, Muon, Precision, StateFormat, StepOptions};
 
-use crate::parameters::Parameter;
+use crate::parameters::{Parameter, Survey};
 use crate::{Error, FusedOptimizer};
 
 /// Makes a [`FusedOptimizer`], as `AdamWConfig` makes one of Burn's.
@@ -15,8 +15,17 @@ use crate::{Error, FusedOptimizer};
 pub struct FusedConfig {
     base: Group,
     groups: Vec<(ParamGroup, Group)>,
+    muon: Option<MuonSplit>,
     lr_scales: Vec<(ParamGroup, f64)>,
     options: StepOptions,
+}
+
+/// What [`FusedConfig::with_muon`] was given.
+#[derive(Clone, Debug)]
+struct MuonSplit {
+    group: Group,
+    lr_scale: f64,
+    except: Vec<String>,
 }
 
 impl FusedConfig {
@@ -25,6 +34,7 @@ impl FusedConfig {
         Self {
             base: group.into(),
             groups: Vec::new(),
+            muon: None,
             lr_scales: Vec::new(),
             options: StepOptions::default(),
         }
@@ -35,6 +45,19 @@ impl FusedConfig {
     pub fn with_group(mut self, parameters: ParamGroup, group: impl Into<Group>) -> Self {
         self.groups.push((parameters, group.into()));
         self
+    }
+
+    /// Puts the matrices under Muon, at `lr_scale` times the rate passed to each step. Vectors keep
+    /// the first rule, and so do parameters whose paths contain one of `except`. Name the embeddings
+    /// and the output layer there. [`with_group`](Self::with_group) goes before this split.
+    ///
+    /// The matrices have the first rule's formats, except that 8-bit state becomes bf16.
+    #[must_use]
+    pub fn with_muon(self, muon: Muon, lr_scale: f64, except: &[&str]) -> Self {
+        let state = self.base.precision.state.min(StateFormat::Bf16);
+        let group = Group::new(muon).precision(Precision { state, ..self.base.precision });
+        let except = except.iter().map(ToString::to_string).collect();
+        Self { muon: Some(MuonSplit { group, lr_scale, except }), ..self }
     }
 
     /// Multiplies the rate of some parameters by `factor`, whatever their group. The last match wins.
@@ -56,7 +79,8 @@ impl FusedConfig {
     ///
     /// Call this, or [`attach`](crate::attach), before the first tensor operation on the device.
     pub fn init(&self, device: &Device) -> Result<FusedOptimizer, Error> {
-        let mut factors = self.lr_scales.iter().map(|&(_, factor)| factor);
+        let factors = self.lr_scales.iter().map(|&(_, factor)| factor);
+        let mut factors = factors.chain(self.muon.iter().map(|muon| muon.lr_scale));
         if let Some(factor) = factors.find(|factor| !(0.0..f64::INFINITY).contains(factor)) {
             return Err(Error::LrScale { factor });
         }
@@ -70,17 +94,44 @@ impl FusedConfig {
         for (_, group) in &self.groups {
             description.add_group(*group);
         }
+        if let Some(muon) = &self.muon {
+            description.add_group(muon.group);
+        }
         description
     }
 
+    /// A mistyped exception would put an embedding under Muon unnoticed.
+    pub(crate) fn check_exceptions(&self, survey: &Survey) -> Result<(), Error> {
+        let paths =
+            || survey.parameters.iter().map(|each| &each.path).chain(survey.frozen.values());
+        let mut parts = self.muon.iter().flat_map(|muon| &muon.except);
+        match parts.find(|&part| !paths().any(|path| path.contains(part))) {
+            Some(part) => Err(Error::UnknownException { part: part.clone() }),
+            None => Ok(()),
+        }
+    }
+
+    /// The split, if it is what decides the rule of `parameter`.
+    fn muon_of(&self, parameter: &Parameter) -> Option<&MuonSplit> {
+        self.muon.as_ref().filter(|muon| {
+            parameter.shape.as_slice().len() > 1
+                && !muon.except.iter().any(|part| parameter.path.contains(part))
+                && last_match(&self.groups, parameter).is_none()
+        })
+    }
+
     pub(crate) fn group_of(&self, parameter: &Parameter) -> Group {
-        let (group, format) =
-            (last_match(&self.groups, parameter).unwrap_or(self.base), parameter.format);
+        let group = match self.muon_of(parameter) {
+            Some(muon) => muon.group,
+            None => last_match(&self.groups, parameter).unwrap_or(self.base),
+        };
+        let format = parameter.format;
         group.precision(Precision { params: format, grads: format, ..group.precision })
     }
 
     pub(crate) fn lr_scale_of(&self, parameter: &Parameter) -> f64 {
-        last_match(&self.lr_scales, parameter).unwrap_or(1.0)
+        let of_rule = self.muon_of(parameter).map_or(1.0, |muon| muon.lr_scale);
+        of_rule * last_match(&self.lr_scales, parameter).unwrap_or(1.0)
     }
 }
 

@@ -33,8 +33,14 @@ pub enum Error {
     GradientShape { path: String, weights: Vec<usize>, gradient: Vec<usize> },
     #[error("parameters {first:?} and {second:?} share an id, but differ in shape or type")]
     TiedMismatch { first: String, second: String },
-    #[error("`with_lr_scale` got {factor}, but a factor must be finite and at least 0")]
+    #[error(
+        "`with_lr_scale` or `with_muon` got {factor}, but a factor must be finite and at least 0"
+    )]
     LrScale { factor: f64 },
+    #[error(
+        "`with_muon` has the exception {part:?}, which is in no parameter's path; tied parameters have only their first path"
+    )]
+    UnknownException { part: String },
     #[error(
         "none of the gradients is for a parameter of this module, so the step would train nothing; compute the loss with this very module and not an earlier copy, or leave the step out"
     )]

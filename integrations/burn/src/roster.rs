@@ -96,6 +96,10 @@ impl Roster {
             return Ok(());
         }
 
+        if self.members.is_empty() {
+            config.check_exceptions(survey)?;
+        }
+
         // Saved state that does not fit is refused here, before anything changes.
         let (mut unclaimed, mut seated) = (self.unclaimed.clone(), Vec::new());
         let (mut added, mut changed) = (Vec::new(), Vec::new());

@@ -12,12 +12,13 @@ use super::optimizer::Optimizer;
 pub struct Run {
     pub model: Transformer,
     pub optimizer: Optimizer,
+    pub lr: f64,
     pub steps_done: u64,
 }
 
 impl Run {
-    pub fn new(model: Transformer, optimizer: Optimizer) -> Self {
-        Self { model, optimizer, steps_done: 0 }
+    pub fn new(model: Transformer, optimizer: Optimizer, lr: f64) -> Self {
+        Self { model, optimizer, lr, steps_done: 0 }
     }
 
     /// Trains until `steps` are done in all, and hands each step's number and loss to `watch`.
@@ -31,7 +32,7 @@ impl Run {
         while self.steps_done < steps {
             let loss = self.model.loss(text, self.steps_done, device);
             let grads = GradientsParams::from_grads(loss.backward(), &self.model);
-            self.model = self.optimizer.step(self.model, grads);
+            self.model = self.optimizer.step(self.lr, self.model, grads);
             self.steps_done += 1;
             watch(self.steps_done, loss.into_scalar());
         }

@@ -10,6 +10,7 @@ mod errors;
 mod files;
 mod learner;
 mod memory;
+mod muon;
 mod options;
 mod parameters;
 mod support;

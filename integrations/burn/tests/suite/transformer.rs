@@ -9,7 +9,7 @@ mod training;
 
 use crate::support::{assert_close, device};
 use model::Transformer;
-use optimizer::Optimizer;
+use optimizer::{LR, Optimizer, Rule};
 use training::Run;
 
 const TEXT: &[u8] = include_bytes!("../../../../LICENSE-APACHE");
@@ -19,10 +19,14 @@ fn the_loss_follows_burn_for_200_steps_across_a_resume() {
     let (device, directory) = (device(), tempfile::tempdir().unwrap());
     let start = Transformer::new(&device);
     let (mut expected, mut got) = (Vec::new(), Vec::new());
-    Run::new(start.clone(), Optimizer::burn())
-        .train(TEXT, 200, &device, |_, loss| expected.push(loss));
+    Run::new(start.clone(), Optimizer::burn(Rule::AdamW), LR).train(
+        TEXT,
+        200,
+        &device,
+        |_, loss| expected.push(loss),
+    );
 
-    let fused = |model| Run::new(model, Optimizer::fused(&device).unwrap());
+    let fused = |model| Run::new(model, Optimizer::fused(Rule::AdamW, &device).unwrap(), LR);
     let halfway = fused(start).train(TEXT, 100, &device, |_, loss| got.push(loss));
     halfway.save(directory.path()).unwrap();
     let resumed = fused(Transformer::new(&device)).load(directory.path()).unwrap();
