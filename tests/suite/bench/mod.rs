@@ -35,6 +35,20 @@ fn bench_counts_the_bytes_of_each_mode() {
 }
 
 #[test]
+fn muon_is_timed_on_the_matrices_beside_a_plain_product() {
+    let record =
+        &json_lines(&mut bench(&format!("{} --rule muon --tensors 2x8x8,5x7", adapter())))[0];
+    assert_eq!(
+        (&record["tensors"], &record["params"]),
+        (&json!("2x8x8,5x7 (matrices)"), &json!(128))
+    );
+    // Each of five steps has two triangles of 8·8·9 operations, and one whole product.
+    let operations = number(record, "gflop_per_s") * number(record, "median_ms") * 1e6;
+    assert_eq!(operations.round(), 2.0 * 5.0 * (2.0 * 576.0 + 1024.0));
+    assert!(number(record, "product_gflop_per_s") > 0.0, "{record}");
+}
+
+#[test]
 fn short_steps_share_a_submit_and_latency_is_timed_apart() {
     let record = &json_lines(&mut bench(&format!("{} --rule sgd --tensors 1x64", adapter())))[0];
     for key in ["steps_per_submit", "latency_ms", "host_ms"] {

@@ -82,12 +82,16 @@ impl Workload {
 
     /// Without its vectors and scalars.
     pub fn matrices(mut self) -> Result<Self> {
+        let all = self.count();
         self.shapes.retain(|(_, shape)| shape.len() > 1);
         ensure!(
             self.params() > 0,
             "muon updates only matrices, and {:?} has none; give shapes like 200x64x64",
             self.name
         );
+        if self.count() < all {
+            self.name += " (matrices)";
+        }
         Ok(self)
     }
 
